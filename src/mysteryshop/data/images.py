@@ -1,0 +1,64 @@
+"""Labelled images, held as one tensor of bytes."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from mysteryshop.files import digest_of
+
+Shape = tuple[int, int, int]  # channels, height, width
+
+_VALUES_PER_BATCH = 800_000  # about 250 images at 32 px: activations then stay in the CPU's cache
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """`pixels` is uint8 [N, H, W, C], perhaps memory-mapped; `labels` is int64 [N] and indexes `classes`."""
+
+    pixels: Tensor = field(repr=False)
+    labels: Tensor = field(repr=False)
+    classes: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def shape(self) -> Shape:
+        _, height, width, channels = self.pixels.shape
+        return channels, height, width
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies the pixels, labels and class names, however they were stored."""
+        content = hashlib.sha256(self.pixels.contiguous().numpy().data)
+        content.update(self.labels.contiguous().numpy().data)
+        return digest_of(content.hexdigest(), self.shape, self.classes)
+
+    def select(self, index: Tensor | slice) -> Self:
+        return type(self)(self.pixels[index], self.labels[index], self.classes)
+
+    def floats(self, index: Tensor | slice = slice(None)) -> Tensor:
+        return to_floats(self.pixels[index])
+
+    def batches(self, index: Tensor | None = None) -> Iterator[Tensor]:
+        """The images, or those at `index`, as floats a few at a time."""
+        for part in (torch.arange(len(self)) if index is None else index).split(batch_size_for(self.shape)):
+            yield self.floats(part)
+
+
+def to_floats(pixels: Tensor) -> Tensor:
+    """Bytes [N, H, W, C] as [N, C, H, W] in [0, 1], channels-last in memory."""
+    return pixels.permute(0, 3, 1, 2).float().div_(255)
+
+
+def to_pixels(images: Tensor) -> Tensor:
+    return images.mul(255).round_().clamp_(0, 255).byte().permute(0, 2, 3, 1).contiguous()
+
+
+def batch_size_for(shape: Shape) -> int:
+    return max(8, _VALUES_PER_BATCH // (3 * shape[1] * shape[2]))
