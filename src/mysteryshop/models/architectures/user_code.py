@@ -1,0 +1,150 @@
+"""The user's own `file.py:function`, and the modules beside it that it imports.
+
+The file's folder becomes a private package, named for its content. Two tasks may then each have an `architecture.py`
+and a `layers.py`, an edit takes effect at once, and `sys.path` is left alone.
+"""
+
+import ast
+import builtins
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from mysteryshop.errors import TaskError, suggest
+from mysteryshop.files import digest_of
+
+
+def build_from_file(file: Path, function: str) -> nn.Module:
+    module = _import_privately(file)
+    if not callable(getattr(module, function, None)):
+        own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise TaskError(f"{file} has no function '{function}'. {suggest(function, own) if own else ''}".strip())
+    try:
+        network = getattr(module, function)()
+    except (Exception, SystemExit) as error:
+        raise TaskError(f"Calling {function}() in {file} failed: {type(error).__name__}: {error}") from error
+    if not isinstance(network, nn.Module):
+        raise TaskError(f"{function}() in {file} returns {type(network).__name__}, not a torch.nn.Module.")
+    return network
+
+
+def code_digest(file: Path) -> str:
+    """Covers what the code says, not its comments, its layout or where it is kept."""
+    entry, *siblings = _parse_with_siblings(file).items()
+    named = {path.relative_to(file.parent).as_posix(): ast.unparse(tree) for path, tree in siblings}
+    return digest_of(ast.unparse(entry[1]), named)
+
+
+def source_files(file: Path) -> list[Path]:
+    """`file`, then every module in its folder that its import statements reach."""
+    return list(_parse_with_siblings(file))
+
+
+def _parse_with_siblings(file: Path) -> dict[Path, ast.Module]:
+    trees: dict[Path, ast.Module] = {}
+    waiting = [file]
+    while waiting:
+        path = waiting.pop()
+        if path in trees:
+            continue
+        try:
+            trees[path] = ast.parse(path.read_bytes(), str(path))
+        except OSError as error:
+            raise TaskError(f"Cannot read the architecture's file {path}: {error.strerror}.") from error
+        except (SyntaxError, ValueError) as error:
+            raise TaskError(f"{path} is not valid Python: {error}") from error
+        for parts in _imported_names(trees[path], path.parent.relative_to(file.parent).parts):
+            if parts and _is_local(file.parent, parts[0]):
+                steps = (_source_of(file.parent, parts[: end + 1]) for end in range(len(parts)))
+                waiting += [step for step in steps if step]
+    return trees
+
+
+def _imported_names(tree: ast.Module, package: Sequence[str]) -> Iterator[list[str]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            module = node.module.split(".") if node.module else []
+            yield from ([*base, *module, alias.name] for alias in node.names)
+
+
+def _source_of(root: Path, parts: Sequence[str]) -> Path | None:
+    candidates = (root.joinpath(*parts, "__init__.py"), root.joinpath(*parts[:-1], f"{parts[-1]}.py"))
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def _is_local(root: Path, name: str) -> bool:
+    if _source_of(root, [name]):
+        return True
+    if not (root / name).is_dir():
+        return False
+    installed = importlib.util.find_spec(name)  # as in Python, a bare folder does not hide an installed package
+    return installed is None or installed.origin is None
+
+
+def _import_privately(file: Path) -> ModuleType:
+    package = f"_architecture_{digest_of(code_digest(file), str(file.resolve()))[:16]}"
+    entry = f"{package}.{file.stem.replace('.', '_')}"
+    if package not in sys.modules:
+        sys.meta_path.insert(0, _PrivatePackage(package, entry, file.absolute()))
+    try:
+        # The file runs once, so what it draws or seeds must not make the first network differ from later ones.
+        with torch.random.fork_rng(devices=[]):
+            return importlib.import_module(entry)
+    except (Exception, SystemExit) as error:
+        raise TaskError(f"Importing {file} failed: {type(error).__name__}: {error}") from error
+
+
+class _PrivatePackage:
+    """Finds the modules of one folder, and answers their import statements."""
+
+    def __init__(self, package: str, entry: str, file: Path) -> None:
+        self.package, self.entry, self.file = package, entry, file
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        package, *parts = name.split(".")
+        if package != self.package:
+            return None
+        source = self.file if name == self.entry else parts and _source_of(self.file.parent, parts)
+        if source:
+            return importlib.util.spec_from_file_location(name, source, loader=_FreshLoader(name, source, self))
+        return ModuleSpec(name, None, is_package=True) if self.file.parent.joinpath(*parts).is_dir() else None
+
+    def import_statement(
+        self,
+        name: str,
+        globals: Mapping[str, Any] | None = None,
+        locals: Mapping[str, Any] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        top = name.partition(".")[0]
+        if level or not _is_local(self.file.parent, top):
+            return builtins.__import__(name, globals, locals, fromlist or (), level)
+        module = builtins.__import__(f"{self.package}.{name}", fromlist=fromlist or ())
+        return module if fromlist else sys.modules[f"{self.package}.{top}"]
+
+
+class _FreshLoader(SourceFileLoader):
+    """Neither reads nor writes cached bytecode."""
+
+    def __init__(self, name: str, source: Path, package: _PrivatePackage) -> None:
+        super().__init__(name, str(source))
+        self.package = package
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__builtins__"] = {**vars(builtins), "__import__": self.package.import_statement}
+        super().exec_module(module)
