@@ -1,0 +1,143 @@
+"""The members of folders, zips and tars. Archives are unpacked in memory, so nothing is ever written."""
+
+import bz2
+import gzip
+import io
+import lzma
+import stat
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO, Any, Self
+
+from mysteryshop.errors import ModelError
+from mysteryshop.models.checkpoints.formats import HEAD_BYTES, Format, identify, printable
+from mysteryshop.models.checkpoints.limits import MAX_NAME_LENGTH, MEBIBYTE, Allowance, Limits
+
+DECOMPRESSORS: dict[Format, Callable[..., Any]] = {Format.GZIP: gzip.open, Format.BZIP2: bz2.open, Format.XZ: lzma.open}
+
+_MAX_TAR_HEADER_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Member:
+    """A file that has not been read yet."""
+
+    size: int
+    open: Callable[[], IO[bytes]]
+
+    @classmethod
+    def on_disk(cls, path: Path) -> Self:
+        return cls(path.stat().st_size, partial(path.open, "rb"))
+
+    def format(self) -> Format:
+        with self.open() as stream:
+            return identify(stream.read(HEAD_BYTES))
+
+    def read(self, allowance: Allowance) -> bytes:
+        allowance.spend(self.size)
+        with self.open() as stream:
+            return stream.read(self.size)  # without a size, a zip that understates it would be inflated whole
+
+
+def folder_members(folder: Path, limits: Limits) -> dict[str, Member]:
+    """Links to files are followed, as the Hugging Face cache is made of them. Links to folders are not."""
+    members = {}
+    waiting = [folder]
+    while waiting:
+        for path in waiting.pop().iterdir():
+            limits.entries.spend(1)
+            if _is_litter(path.name):
+                continue
+            if path.is_file():
+                members[path.relative_to(folder).as_posix()] = Member.on_disk(path)
+            elif path.is_dir() and not path.is_symlink():
+                waiting.append(path)
+    return members
+
+
+def open_zip(content: bytes, limits: Limits) -> zipfile.ZipFile:
+    limits.entries.spend(content.count(b"PK\x01\x02"))  # counted first: opening a zip lists every entry
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    for entry in archive.infolist():
+        if entry.flag_bits & 1:
+            raise ModelError("The zip is encrypted. Unpack it first.")
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # the others inflate without bound
+            raise ModelError("The zip uses a compression other than deflate. Unpack it first.")
+    return archive
+
+
+def zip_members(archive: zipfile.ZipFile) -> dict[str, Member]:
+    for entry in archive.infolist():
+        if stat.S_ISLNK(entry.external_attr >> 16):
+            raise _not_a_plain_file(entry.filename)
+    files = (entry for entry in archive.infolist() if not entry.is_dir())
+    return _by_name((entry.filename, Member(entry.file_size, partial(archive.open, entry))) for entry in files)
+
+
+def tar_members(content: bytes, limits: Limits) -> dict[str, Member]:
+    files = []
+    with tarfile.open(fileobj=io.BytesIO(content), mode="r:", tarinfo=_ShortHeader) as archive:
+        for entry in archive:
+            limits.entries.spend(1)
+            if entry.isdir():
+                continue
+            if not entry.isfile() or entry.issparse():
+                raise _not_a_plain_file(entry.name)
+            if not 0 <= entry.size <= len(content) - entry.offset_data:
+                raise ModelError(f"The archive is truncated: it ends inside '{printable(entry.name)}'.")
+            view = memoryview(content)[entry.offset_data : entry.offset_data + entry.size]
+            files.append((entry.name, Member(entry.size, partial(io.BytesIO, view))))
+    return _by_name(files)
+
+
+def decompress(content: bytes, kind: Format, limits: Limits) -> bytes:
+    unpacked = io.BytesIO()
+    with DECOMPRESSORS[kind](io.BytesIO(content)) as stream:
+        while chunk := stream.read(MEBIBYTE):
+            limits.unpacked.spend(len(chunk))
+            unpacked.write(chunk)
+    return unpacked.getvalue()
+
+
+def inside_path(name: str) -> PurePosixPath:
+    """A member's or a shard's name, which must stay inside its folder on every system."""
+    path = PurePosixPath(name.replace("\\", "/"))
+    if len(name) > MAX_NAME_LENGTH:
+        raise ModelError(f"The path '{printable(name)}' is longer than {MAX_NAME_LENGTH} characters.")
+    if PureWindowsPath(name).anchor or ".." in path.parts:
+        raise ModelError(f"The path '{printable(name)}' leaves the delivery's folder.")
+    return path
+
+
+def _by_name(files: Iterable[tuple[str, Member]]) -> dict[str, Member]:
+    members: dict[str, Member] = {}
+    for name, member in files:
+        path = inside_path(name)
+        if str(path) in members:  # programs disagree on which copy counts
+            raise ModelError(f"The archive holds '{printable(path)}' twice.")
+        if not any(map(_is_litter, path.parts)):
+            members[str(path)] = member
+    return members
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__")
+
+
+def _not_a_plain_file(name: str) -> ModelError:
+    return ModelError(f"The archive's member '{printable(name)}' is a link or a special file, not a plain file.")
+
+
+class _ShortHeader(tarfile.TarInfo):
+    """Python before 3.11.10 takes quadratic time over a long extended header."""
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        header = super().frombuf(buf, encoding, errors)
+        if not header.isfile() and not 0 <= header.size <= _MAX_TAR_HEADER_BYTES:
+            raise ModelError(f"The archive has a header of more than {_MAX_TAR_HEADER_BYTES} bytes.")
+        return header

@@ -1,0 +1,156 @@
+"""Finding the architecture's tensors among a delivery's, whatever their names were prefixed with."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from mysteryshop.errors import ModelError
+from mysteryshop.models.checkpoints.formats import printable
+from mysteryshop.models.checkpoints.limits import MAX_NAME_LENGTH, MAX_WEIGHT_SETS
+from mysteryshop.models.checkpoints.pytorch_files import Groups
+
+COUNTER = "num_batches_tracked"
+TOP_LEVEL = "top-level"  # what `choose` calls the location ""
+
+_WRAPPERS = frozenset({"module", "_orig_mod"})  # DataParallel and torch.compile add these, at any depth
+_HOLDERS = ("model.", "net.", "network.")
+_AVERAGING_COUNTERS = frozenset({"n_averaged", "initted", "step", "num_updates", "decay"})
+
+
+@dataclass(frozen=True)
+class WeightSet:
+    """Delivered tensors under the architecture's names, and the names that were left over on either side."""
+
+    location: str
+    tensors: dict[str, Tensor]
+    missing: list[str]
+    extra: list[str]
+
+
+def choose_weights(groups: Groups, template: Mapping[str, Tensor], choose: str | None) -> WeightSet:
+    names = _Names(template)
+    complete = list(islice((found for group in groups for found in names.sets_in(*group)), MAX_WEIGHT_SETS + 1))
+    if len(complete) > MAX_WEIGHT_SETS:
+        raise ModelError(f"It holds more than {MAX_WEIGHT_SETS} sets of weights.")
+    if not groups:
+        raise ModelError("It holds no named tensors in safetensors or PyTorch files.")
+    if not complete:
+        raise _mismatch(names.nearest(groups))
+
+    choices = ", ".join(sorted(found.location or TOP_LEVEL for found in complete))
+    if choose is not None:
+        exact = [found for found in complete if (found.location or TOP_LEVEL) == (choose or TOP_LEVEL)]
+        complete = exact or [found for found in complete if f"/{choose}/" in f"/{found.location}/"]
+        if not complete:
+            raise ModelError(f"It has no weights named '{choose}'. The choices for --weights NAME are: {choices}.")
+    first, *others = complete
+    if not all(_same(first, other) for other in others):
+        raise ModelError(
+            f"It holds several different sets of weights. Choose the one that will be used with --weights NAME, "
+            f"or examine each in turn: {choices}."
+        )
+    if first.extra:
+        raise _mismatch(first)
+    return first
+
+
+def first_few(items: Collection[str]) -> str:
+    shown = ", ".join(printable(item, 200) for item in islice(items, 3))
+    return shown if len(items) <= 3 else f"{shown} and {len(items) - 3} more"
+
+
+def tied_names(template: Mapping[str, Tensor]) -> list[list[str]]:
+    """The names of each tensor, which has several if layers share it."""
+    by_memory: dict[object, list[str]] = {}
+    for name, tensor in template.items():
+        address = tensor.data_ptr()
+        by_memory.setdefault((address, tensor.shape, tensor.stride()) if address else name, []).append(name)
+    return list(by_memory.values())
+
+
+class _Names:
+    """The architecture's tensor names, reduced to what survives every kind of wrapping."""
+
+    def __init__(self, template: Mapping[str, Tensor]) -> None:
+        self.own = _unwrapped(template)
+        self.holder = ""
+        while holder := next((h for h in _HOLDERS if self.own and all(key.startswith(h) for key in self.own)), ""):
+            self.own = {key.removeprefix(holder): name for key, name in self.own.items()}
+            self.holder += holder
+        keys = {name: key for key, name in self.own.items()}
+        # Any one name of a tied tensor will do, as safetensors keeps only one.
+        self.needed = [[keys[name] for name in tied] for tied in tied_names(template) if not tied[0].endswith(COUNTER)]
+        if not self.needed:
+            raise ModelError("The architecture has no tensors to read.")
+
+    def sets_in(self, location: str, tensors: dict[str, Tensor]) -> Iterator[WeightSet]:
+        if len(tensors) < len(self.needed):
+            return
+        found = _unwrapped(tensors)
+        anchors = tuple(f".{key}" for key in self.needed[0])
+        starts = {f".{key}".removesuffix(end) for key in found for end in anchors if f".{key}".endswith(end)}
+        candidates = (f"{start[1:]}." if start else "" for start in sorted(starts))
+        complete = (p for p in candidates if all(any(p + key in found for key in tied) for tied in self.needed))
+        prefixes = list(islice(complete, MAX_WEIGHT_SETS + 1))
+        claimed = {prefix + key for prefix in prefixes for key in self.own}
+        for prefix in prefixes:
+            yield self._set(location, tensors, found, prefix, claimed)
+
+    def nearest(self, groups: Groups) -> WeightSet:
+        """The likeliest intended set, so that the error names what is wrong with it."""
+
+        def best_prefix(tensors: dict[str, Tensor]) -> tuple[int, int, str]:
+            votes = Counter(prefix for key in _unwrapped(tensors) for prefix in self._prefixes_of(key))
+            prefix, count = max(votes.items(), key=lambda vote: (vote[1], -len(vote[0])), default=("", 0))
+            return count, len(tensors), prefix
+
+        location, tensors = max(groups, key=lambda group: best_prefix(group[1]))
+        prefix = best_prefix(tensors)[2]
+        return self._set(location, tensors, _unwrapped(tensors), prefix, {prefix + key for key in self.own})
+
+    def _prefixes_of(self, key: str) -> Iterator[str]:
+        parts = key.split(".", 8)
+        endings = (".".join(parts[start:]) for start in range(len(parts)))
+        return (key.removesuffix(ending) for ending in endings if ending in self.own)
+
+    def _set(
+        self, location: str, tensors: dict[str, Tensor], found: dict[str, str], prefix: str, claimed: set[str]
+    ) -> WeightSet:
+        label = printable(prefix.removesuffix(self.holder).rstrip("."))
+        return WeightSet(
+            "/".join(filter(None, (location, label))),
+            {name: tensors[found[prefix + key]] for key, name in self.own.items() if prefix + key in found},
+            [self.own[tied[0]] for tied in self.needed if not any(prefix + key in found for key in tied)],
+            sorted(name for key, name in found.items() if key not in claimed and not _counts(key, tensors[name])),
+        )
+
+
+def _unwrapped(names: Iterable[str]) -> dict[str, str]:
+    """Each name without its wrappers, unless that would confuse two of them."""
+    names = list(names)
+    if any(len(name) > MAX_NAME_LENGTH for name in names):
+        raise ModelError(f"A tensor's name is longer than {MAX_NAME_LENGTH} characters.")
+    short = {".".join(part for part in name.split(".") if part not in _WRAPPERS): name for name in names}
+    return short if len(short) == len(names) else {name: name for name in names}
+
+
+def _counts(key: str, tensor: Tensor) -> bool:
+    return tensor.numel() == 1 and key.rpartition(".")[2] in _AVERAGING_COUNTERS
+
+
+def _same(one: WeightSet, other: WeightSet) -> bool:
+    shared = (name for name in one.tensors.keys() & other.tensors.keys() if not name.endswith(COUNTER))
+    pairs = ((one.tensors[name], other.tensors[name]) for name in shared)
+    return one.extra == other.extra and all(a.dtype == b.dtype and torch.equal(a, b) for a, b in pairs)
+
+
+def _mismatch(found: WeightSet) -> ModelError:
+    where = f" under '{found.location}'" if found.location else ""
+    problems = [
+        f" {kind}: {first_few(names)}." for kind, names in (("Missing", found.missing), ("Extra", found.extra)) if names
+    ]
+    return ModelError(f"The tensors{where} do not match the task's architecture.{''.join(problems)}")

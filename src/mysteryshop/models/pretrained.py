@@ -1,0 +1,68 @@
+"""The task's `start_from`: weights to fine-tune, from a file, a folder or the Hugging Face hub."""
+
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from mysteryshop.errors import ModelError, TaskError
+from mysteryshop.files import digest_of, file_digest
+from mysteryshop.models.architectures.libraries import import_extra
+from mysteryshop.models.checkpoints import read_checkpoint
+
+HUB_PREFIX = "hf:"
+
+
+def load_pretrained(network: nn.Module, source: str, folder: Path) -> None:
+    """Every tensor must match, except that a last layer for another number of classes keeps its initialisation."""
+    try:
+        checkpoint = read_checkpoint(pretrained_path(source, folder), network, adapt=partial(_with_own_head, network))
+    except ModelError as error:
+        raise TaskError(f"start_from: {error}") from error
+    network.load_state_dict(checkpoint.tensors)
+
+
+def pretrained_digest(source: str, folder: Path) -> str:
+    """Follows the content of a file or a folder. The hub's weights go by name, so that an audit needs no network."""
+    if source.startswith(HUB_PREFIX):
+        return digest_of(source)
+    path = pretrained_path(source, folder)
+    if path.is_file():
+        return file_digest(path)
+    files = {file.relative_to(path).as_posix(): file for file in path.rglob("*") if file.is_file()}
+    return digest_of({name: file_digest(file) for name, file in files.items() if "/." not in f"/{name}"})
+
+
+def pretrained_path(source: str, folder: Path) -> Path:
+    """Where the weights are on this machine, after downloading them if need be."""
+    if source.startswith(HUB_PREFIX):
+        return _download(source.removeprefix(HUB_PREFIX))
+    if not (folder / source).exists():
+        raise TaskError(f"start_from: {folder / source} does not exist. For the hub, write '{HUB_PREFIX}OWNER/NAME'.")
+    return folder / source
+
+
+def _download(model: str) -> Path:
+    hub = import_extra("huggingface_hub", extra="transformers", purpose=f"start_from = '{HUB_PREFIX}{model}'")
+    repository, _, revision = model.partition("@")
+    for weights in ("model.safetensors", "model*.safetensors*", "pytorch_model*.bin*"):
+        try:
+            snapshot = Path(hub.snapshot_download(repository, revision=revision or None, allow_patterns=weights))
+        except Exception as error:
+            raise TaskError(f"start_from: cannot download '{model}' from the Hugging Face hub: {error}") from error
+        # The index, if there is one: the snapshot may also hold other formats that were fetched earlier.
+        if files := sorted(snapshot.glob(weights), key=lambda file: file.suffix != ".json"):
+            return files[0]
+    raise TaskError(f"start_from: '{model}' on the Hugging Face hub has no safetensors or PyTorch weights.")
+
+
+def _with_own_head(network: nn.Module, delivered: dict[str, Tensor]) -> dict[str, Tensor]:
+    # Only a last layer can differ in its outputs alone: after any other, the next layer's inputs differ too.
+    own: dict[str, Tensor] = {}
+    for prefix, layer in network.named_modules():
+        weight = delivered.get(f"{prefix}.weight".lstrip("."))
+        if weight is None or not isinstance(layer, nn.Linear | nn.Conv2d):
+            continue
+        if weight.shape != layer.weight.shape and weight.shape[1:] == layer.weight.shape[1:]:
+            own |= {f"{prefix}.{name}".lstrip("."): tensor.cpu() for name, tensor in layer.state_dict().items()}
+    return delivered | own
