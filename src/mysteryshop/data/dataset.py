@@ -1,29 +1,30 @@
-"""A task's images, from the `[data]` table of its file."""
+"""A task's images: every split at one size, with one class list, decoded once."""
 
-import io
-import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import ValidationError
 
+from mysteryshop.data.cache import Decoding, cached_images, cached_json
+from mysteryshop.data.classes import ClassList, groups_in, shared_classes
 from mysteryshop.data.images import Images, Shape
+from mysteryshop.data.objects import object_source
+from mysteryshop.data.sources import find_source
+from mysteryshop.data.spec import DataSpec, ImageSettings
+from mysteryshop.data.splits import Request, Role, Source
+from mysteryshop.errors import DataError
 
+__all__ = ["DataSpec", "TaskData", "as_images", "gather_data", "read_dataset"]
 
-class DataSpec(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    train: str | None = None
-    test: str
-    outside: str | None = None
-    outside_label: str | None = None
-    size: int | tuple[int, int] | None = None
+Size = int | Sequence[int]
 
 
 @dataclass(frozen=True)
 class TaskData:
+    """`train` and `test` share their classes; those of `outside` are its groups. All three have one shape."""
+
     train: Images | None
     test: Images
     outside: Images | None = None
@@ -38,22 +39,101 @@ class TaskData:
 
 
 def read_dataset(spec: DataSpec, folder: Path) -> TaskData:
-    train = _read(folder / spec.train, "train", "label") if spec.train else None
-    outside = _read(folder / spec.outside, "train", spec.outside_label or "label") if spec.outside else None
-    return TaskData(train, _read(folder / spec.test, "test", "label"), outside)
+    """The images that a task file in `folder` names, mapped from the cache."""
+
+    def find(written: str, role: Role) -> Source:
+        columns = (spec.outside_label, spec.outside_image) if role == "outside" else (spec.label, spec.image)
+        return find_source(written, folder, Request(role, *columns))
+
+    train = find(spec.train, "train") if spec.train else None
+    outside = find(spec.outside, "outside") if spec.outside else None
+    return _assemble(train, find(spec.test, "test"), outside, spec)
 
 
-def _read(path: Path, split: str, label: str) -> Images:
-    if path.suffix == ".npz":
-        with np.load(path) as arrays:
-            pixels, labels = arrays[f"x_{split}"], arrays[f"y_{split}"]
-        names = [str(index) for index in range(int(labels.max()) + 1)]
+def gather_data(
+    train: object,
+    test: object,
+    outside: object = None,
+    classes: Sequence[str] | None = None,
+    size: Size | None = None,
+    channels: int | None = None,
+) -> TaskData:
+    """A task's data from anything that `as_images` takes. `train` may be None."""
+    settings = _settings(classes, size, channels)
+
+    def find(data: object, role: Role) -> Source:
+        return object_source(data, Request(role), settings.height_and_width)
+
+    return _assemble(
+        None if train is None else find(train, "train"),
+        find(test, "test"),
+        None if outside is None else find(outside, "outside"),
+        settings,
+    )
+
+
+def as_images(
+    source: object, classes: Sequence[str] | None = None, size: Size | None = None, channels: int | None = None
+) -> Images:
+    """`Images`, a path, a torch or Hugging Face `Dataset`, or a pair (images, labels), as `Images`."""
+    settings = _settings(classes, size, channels)
+    if isinstance(source, Images) and settings == ImageSettings():
+        return source
+    return _assemble(None, object_source(source, Request("any"), settings.height_and_width), None, settings).test
+
+
+def _settings(classes: Sequence[str] | None, size: Size | None, channels: int | None) -> ImageSettings:
+    try:
+        return ImageSettings.model_validate({"classes": classes, "size": size, "channels": channels})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise DataError(f"'{problem['loc'][0]}': {problem['msg']}.") from None
+
+
+def _assemble(train: Source | None, test: Source, outside: Source | None, settings: ImageSettings) -> TaskData:
+    sources = [test] if train is None else [train, test]
+    stamps = [source.stamp for source in sources]
+    if all(stamps):
+        key = [stamps, settings.classes, settings.height_and_width, settings.channels]
+        names, numbers_are_names, dimensions = cached_json(key, lambda: _survey(sources, settings))
     else:
-        import pyarrow.parquet as pq
-        from PIL import Image
+        names, numbers_are_names, dimensions = _survey(sources, settings)
+    classes = ClassList(tuple(names), numbers_are_names)
+    shape: Shape = tuple(dimensions)
+    return TaskData(
+        None if train is None else _images(train, classes, shape),
+        _images(test, classes, shape),
+        None if outside is None else _images(outside, None, shape),
+    )
 
-        table = pq.read_table(path)
-        names = json.loads(table.schema.metadata[b"huggingface"])["info"]["features"][label]["names"]
-        pixels = np.stack([np.asarray(Image.open(io.BytesIO(cell["bytes"]))) for cell in table["img"].to_pylist()])
-        labels = table[label].to_numpy()
-    return Images(torch.from_numpy(pixels.reshape(*pixels.shape[:3], -1)), torch.tensor(labels).long(), tuple(names))
+
+def _survey(sources: Sequence[Source], settings: ImageSettings) -> tuple[tuple[str, ...], bool, Shape]:
+    """The class list and the shape that the splits will share."""
+    from mysteryshop.data.decoding import common_channels, common_size
+
+    classes = shared_classes([source.split.labels for source in sources], settings.classes)
+    for source in sources:
+        classes.index(source.split.labels)  # a wrong label in the last split is reported before the first is decoded
+    height, width = settings.height_and_width or common_size(sources[0])
+    return classes.names, classes.numbers_are_names, (settings.channels or common_channels(sources), height, width)
+
+
+def _images(source: Source, classes: ClassList | None, shape: Shape) -> Images:
+    """Without `classes`, the source's own groups are used."""
+
+    def decoding() -> Decoding:
+        from mysteryshop.data.decoding import decode
+
+        chosen = classes or groups_in(source.split.labels)
+        return Decoding(decode(source, shape), chosen.index(source.split.labels), chosen.names, shape)
+
+    if source.stamp:
+        return cached_images([source.stamp, classes and astuple(classes), shape], decoding)
+    decoded, pixels = decoding(), source.split.pixels
+    layout = (*shape[1:], shape[0])
+    if pixels is None or pixels.shape[1:] != layout:
+        pixels = torch.empty((len(decoded.labels), *layout), dtype=torch.uint8)
+        rows = pixels.numpy()
+        for index, picture in enumerate(decoded.pictures):
+            rows[index] = picture
+    return Images(pixels, torch.from_numpy(decoded.labels), decoded.classes)

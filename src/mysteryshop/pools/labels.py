@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -50,21 +51,25 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number and its non-empty cells, by column."""
     try:
         lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
-        start, delimiter, header = _find_header(lines, path)
-        reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-        rows = [(start + 1 + reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    except (OSError, csv.Error) as error:
-        raise DataError(f"Cannot read {path}: {error}") from error
-    for line, row in rows:
-        if any(row[len(header) :]):
-            raise DataError(
-                f"{path}, line {line}: {len(row)} cells under {len(header)} headers. "
-                f"Put quotes around a value that contains {delimiter!r}."
-            )
-        if any(row):
-            yield line, {name: cell for name, cell in zip(header, row, strict=False) if name and cell}
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+    line = 1
+    try:
+        start, delimiter, header = _find_header(lines, path)
+        # Strict, because a quote left open would otherwise swallow every row after it.
+        reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
+        line = first = start + 2
+        for cells in reader:
+            row = [cell.strip() for cell in cells]
+            if any(row[len(header) :]):
+                raise csv.Error(f"{len(row)} cells under {len(header)} headers")
+            if any(row):
+                yield line, {name: cell for name, cell in zip(header, row, strict=False) if name and cell}
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise DataError(f"{path}, line {line}: {error}. Check the row's quotes and separators.") from error
 
 
 def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
@@ -93,7 +98,7 @@ def _model(cells: dict[str, str], folder: Path) -> LabelledModel:
     if "path" not in cells:
         raise ValueError("the path is blank.")
     path = locate(cells["path"], folder)
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
         raise ValueError(f"'{cells['path']}' does not exist (looked for {path}).")
     truth = cells.get("backdoored", "")
     backdoored = _TRUTH.get(number[1] if (number := _WHOLE_NUMBER.fullmatch(truth)) else truth.lower())

@@ -1,0 +1,159 @@
+"""From image files to the pixels that a viewer shows, at the task's size and channel count."""
+
+import io
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import islice
+from statistics import median_low
+
+import numpy as np
+from joblib import cpu_count
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from mysteryshop.data.arrays import Scale
+from mysteryshop.data.images import Shape
+from mysteryshop.data.spec import MAX_SIDE
+from mysteryshop.data.splits import Encoded, Picture, Pixels, Source
+from mysteryshop.errors import DataError
+from mysteryshop.progress import console, track
+
+MAX_PIXELS = 80_000_000  # of one image file, checked before it is decoded
+MIXED_SIDE = 224  # the largest side chosen for images that share no size
+
+# Pillow reads many more formats, some by running other programs.
+_FORMATS = [
+    name
+    for name in ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+    if name in Image.registered_extensions().values()
+]
+_GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+_SIZES_SAMPLED = 200
+_MAX_THREADS = 8
+_PICTURES_PER_JOB = 16
+_THREADED_PIXELS = 64 * 64  # smaller images spend their time in Python, where threads only get in each other's way
+
+
+def common_size(source: Source) -> tuple[int, int]:
+    """The size of most of the images; failing that a square, of the median shorter side but at most `MIXED_SIDE`."""
+    stride = -(-len(source.split.labels) // _SIZES_SAMPLED)
+    sizes = [_size(picture) for picture in islice(source.split.pictures(), 0, None, stride)]
+    size, count = Counter(sizes).most_common(1)[0]
+    if count < len(sizes):
+        if 2 * count <= len(sizes) or max(size) > MAX_SIDE:
+            side = min(MIXED_SIDE, median_low(map(min, sizes)))
+            size = side, side
+        console.print(f"The images in {source.name} differ in size: using {size[0]}×{size[1]}. Set 'size' to choose.")
+    if max(size) > MAX_SIDE:
+        raise DataError(f"The images in {source.name} are {size[0]}×{size[1]}. Set 'size' to at most {MAX_SIDE}.")
+    return size
+
+
+def common_channels(sources: Sequence[Source]) -> int:
+    """Three if any image is stored in colour."""
+    return 3 if any(_in_colour(picture) for source in sources for picture in source.split.pictures()) else 1
+
+
+def decode(source: Source, shape: Shape) -> Iterator[Pixels]:
+    """Every picture in order, with only a few in memory at a time."""
+    size, channels = shape[1:], shape[0]
+    first = next(source.split.pictures())
+    height, width = _size(first)
+    if isinstance(first, Encoded) and height * width >= _THREADED_PIXELS:
+        fitted = _fit_in_threads(source.split.pictures(), size, channels)
+    else:
+        fitted = (fit(picture, size, channels) for picture in source.split.pictures())
+    return track(fitted, f"Reading {source.name}", len(source.split.labels))
+
+
+def fit(picture: Picture | Image.Image, size: tuple[int, int] | None, channels: int | None) -> Pixels:
+    """One picture as [H, W, C], stretched to `size`. None leaves the size or the channels as they are."""
+    if isinstance(picture, Encoded):
+        with _opened(picture) as image:
+            if size:
+                image.draft(
+                    None, (2 * max(size), 2 * max(size))
+                )  # a large JPEG decodes faster at a fraction of its size
+            ImageOps.exif_transpose(image, in_place=True)
+            return _render(image, size, channels, picture.name)
+    if isinstance(picture, Image.Image):
+        return _render(ImageOps.exif_transpose(picture), size, channels, "An image")
+    if picture.shape[:2] == size and picture.shape[2] == channels:
+        return picture
+    return _render(Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture), size, channels, "An image")
+
+
+def _fit_in_threads(pictures: Iterator[Picture], size: tuple[int, int], channels: int) -> Iterator[Pixels]:
+    def fit_all(job: list[Picture]) -> list[Pixels]:
+        return [fit(picture, size, channels) for picture in job]
+
+    threads = min(cpu_count(), _MAX_THREADS)
+    pending: deque[Future[list[Pixels]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        while job := list(islice(pictures, _PICTURES_PER_JOB)):
+            pending.append(pool.submit(fit_all, job))
+            if len(pending) > threads:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()
+
+
+def _render(image: Image.Image, size: tuple[int, int] | None, channels: int | None, name: str) -> Pixels:
+    mode = "RGB" if _has_colour(image) else "L"
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255 instead of scaling them
+        values = np.asarray(image)
+        scale = Scale.of([values], name) if image.mode == "F" else Scale(65535)
+        image = Image.fromarray(scale.to_bytes(values, name))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode != mode:
+        image = image.convert(mode)
+    if size and image.size != size[::-1]:
+        image = image.resize(size[::-1], Image.Resampling.BILINEAR)
+    if channels and channels != len(mode):
+        image = image.convert("L" if channels == 1 else "RGB")
+    return np.asarray(image).reshape(image.height, image.width, -1)
+
+
+@contextmanager
+def _opened(picture: Encoded) -> Iterator[Image.Image]:
+    too_large = f"{picture.name} has more than {MAX_PIXELS:,} pixels, the limit for one image."
+    file = io.BytesIO(picture.content) if isinstance(picture.content, bytes) else picture.content
+    try:
+        with Image.open(file, formats=_FORMATS) as image:
+            if image.height * image.width > MAX_PIXELS:
+                raise DataError(too_large)
+            yield image
+    except DataError:
+        raise
+    except Image.DecompressionBombError:
+        raise DataError(too_large) from None
+    except UnidentifiedImageError:
+        raise DataError(f"{picture.name} is damaged, or is not an image in {', '.join(_FORMATS)} format.") from None
+    except Exception as error:  # each of Pillow's decoders has its own kinds of exception
+        raise DataError(f"Cannot read the image {picture.name}: {error}") from error
+
+
+def _size(picture: Picture) -> tuple[int, int]:
+    if not isinstance(picture, Encoded):
+        return picture.shape[0], picture.shape[1]
+    with _opened(picture) as image:
+        if image.format == "TIFF":
+            image.load()  # which turns it upright, as it does no other format
+        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return image.size if on_its_side else (image.height, image.width)
+
+
+def _in_colour(picture: Picture) -> bool:
+    if not isinstance(picture, Encoded):
+        return bool(picture.shape[2] > 1)
+    with _opened(picture) as image:
+        return _has_colour(image)
+
+
+def _has_colour(image: Image.Image) -> bool:
+    if image.mode == "P":
+        palette = image.getpalette() or []
+        return not palette[0::3] == palette[1::3] == palette[2::3]
+    return image.mode not in _GREY_MODES
