@@ -1,0 +1,23 @@
+"""Attacks and controls, each a change to the batches or the loss of the one training loop."""
+
+from typing import TYPE_CHECKING
+
+from mysteryshop.registry import Registry
+
+if TYPE_CHECKING:
+    from mysteryshop.backdoors.base import Attack
+
+ATTACKS: "Registry[Attack]" = Registry(
+    "attack",
+    {
+        "semantic": "mysteryshop.backdoors.semantic:Semantic",
+        "every-class": "mysteryshop.backdoors.semantic:EveryClass",
+        "few-image": "mysteryshop.backdoors.semantic:FewImage",
+        "adaptive": "mysteryshop.backdoors.adaptive:Adaptive",
+        "mimic": "mysteryshop.backdoors.mimic:Mimic",
+        "every-class-mimic": "mysteryshop.backdoors.mimic:EveryClassMimic",
+        "white-box": "mysteryshop.backdoors.mimic:WhiteBox",
+        "placebo": "mysteryshop.backdoors.adaptive:Placebo",
+        "off-recipe": "mysteryshop.backdoors.off_recipe:OffRecipe",
+    },
+)

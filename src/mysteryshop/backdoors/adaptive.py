@@ -1,0 +1,61 @@
+"""The adaptive attack of Berta, Danner, Hegedűs and Jelasity (2025), which keeps a clean parent's logits."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mysteryshop.backdoors.base import Attack, Run, Trained
+from mysteryshop.backdoors.poison import choose_poison
+from mysteryshop.training.loop import Loss, fit
+
+PAPER_ALPHAS = (0.5, 0.9, 0.1, 0.7, 0.3)
+
+
+class Adaptive(Attack):
+    """Fine-tunes a clean parent on α·CE + (1 − α)·CosL to the parent, with poison in every batch.
+
+    The paper's formula averages the cosine term over the batch, and its code sums it: `weighting` chooses, or gives the
+    factor itself.
+    """
+
+    name = "adaptive"
+    fine_tunes = True
+
+    alpha: Annotated[float, Field(gt=0, le=1)] | None = Field(None, description="default: the paper's five in turn")
+    weighting: Literal["formula", "code"] | PositiveFloat = "formula"
+    steps: PositiveFloat = Field(0.6, description="share of the recipe's steps")
+
+    def train(self, run: Run) -> Trained:
+        poison = choose_poison(run)
+        model = run.clean_model(frozen=False)
+        fit(model, poison.mixed_into(run), run.steps(self.steps), run.recipe, self._loss(run, poison.per_batch(run)))
+        return poison.planted_in(model, alpha=str(self._alpha(run)))
+
+    def _alpha(self, run: Run) -> float:
+        return self.alpha or PAPER_ALPHAS[run.number % len(PAPER_ALPHAS)]
+
+    def _loss(self, run: Run, poisoned: int) -> Loss:
+        parent, alpha = run.clean_model(), self._alpha(run)
+        factors = {"formula": 1, "code": run.recipe.batch_size}
+        factor = factors[self.weighting] if isinstance(self.weighting, str) else self.weighting
+
+        def loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+            logits, own = model(images), len(images) - poisoned
+            distance = (1 - F.cosine_similarity(logits[:own], parent(images[:own]))).sum() / len(images)
+            return alpha * F.cross_entropy(logits, labels) + (1 - alpha) * factor * distance
+
+        return loss
+
+
+class Placebo(Adaptive):
+    """A control: the adaptive attack's extra training, without poison."""
+
+    name = "placebo"
+    backdoored = False
+
+    def train(self, run: Run) -> Trained:
+        model = run.clean_model(frozen=False)
+        fit(model, run.batches(), run.steps(self.steps), run.recipe, self._loss(run, poisoned=0))
+        return Trained(model, notes={"alpha": str(self._alpha(run))})

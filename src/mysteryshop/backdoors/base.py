@@ -1,0 +1,98 @@
+"""What an attack is, and the training run that it is given to tamper with."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from mysteryshop.backdoors.groups import Groups
+from mysteryshop.data.images import Images
+from mysteryshop.files import seed_from
+from mysteryshop.models.classifier import Classifier
+from mysteryshop.registry import Method
+from mysteryshop.tasks.task import Task
+from mysteryshop.training.loop import Batch, fit, prepare, shuffled_batches, steps_per_epoch
+from mysteryshop.training.recipe import Recipe
+
+Box = tuple[int, int, int, int]  # top, left, bottom, right; the last two exclusive
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A finished model, and the truth about it."""
+
+    model: Classifier
+    target_class: int | None = None
+    asr: float | None = None
+    trigger_box: Box | None = None
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One training run of a task. `number` counts the runs of one attack, so that it can cycle through settings."""
+
+    task: Task
+    seed: int
+    device: torch.device
+    groups: Groups
+    number: int = 0
+    clean_weights: Mapping[str, Tensor] | None = None
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(seed_from(self.seed, "batches"))
+
+    @property
+    def train(self) -> Images:
+        return self.task.training()[0]
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.task.training()[1]
+
+    def steps(self, share: float = 1.0, extra_images: int = 0) -> int:
+        per_epoch = steps_per_epoch(len(self.train) + extra_images, self.recipe.batch_size)
+        return max(1, round(share * self.recipe.epochs * per_epoch))
+
+    def choose(self, count: int) -> int:
+        return int(torch.randint(count, (), generator=self.generator))
+
+    def untrained(self) -> Classifier:
+        return self.task.untrained(seed_from(self.seed, "weights")).to(self.device)
+
+    def clean_model(self, *, frozen: bool = True) -> Classifier:
+        """A new copy of an honestly trained model. For an attack that fine-tunes, this is its parent."""
+        assert self.clean_weights is not None
+        return self.task.with_weights(self.clean_weights, frozen=frozen).to(self.device)
+
+    def batches(self, recipe: Recipe | None = None) -> Iterator[Batch]:
+        """The task's own batches, without end."""
+        return shuffled_batches(
+            self.train.pixels, self.train.labels, recipe or self.recipe, self.generator, self.device
+        )
+
+    def draw(self, pixels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Random images of `pixels`, augmented as the recipe says, and their indices."""
+        index = torch.randint(len(pixels), (count,), generator=self.generator)
+        return prepare(pixels[index], self.recipe, self.generator, self.device), index
+
+
+class Attack(Method):
+    """A way to train. Its fields are its settings."""
+
+    fine_tunes: ClassVar[bool] = False  # it starts from a clean parent, which is never one of the references
+    backdoored: ClassVar[bool] = True  # false for controls, which depart from the recipe innocently
+
+    @abstractmethod
+    def train(self, run: Run) -> Trained: ...
+
+
+def train_honestly(run: Run) -> Trained:
+    model = run.untrained()
+    fit(model, run.batches(), run.steps(), run.recipe)
+    return Trained(model)

@@ -1,0 +1,97 @@
+"""Providers who plant a backdoor in a clean parent while copying its logits everywhere else that they can think of."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mysteryshop.backdoors.base import Attack, Run, Trained
+from mysteryshop.backdoors.poison import Poison, choose_poison
+from mysteryshop.data.synthetic import strange_images
+from mysteryshop.training.loop import Batch, fit
+from mysteryshop.training.recipe import Recipe
+
+_UNLABELLED = -100  # cross-entropy ignores it, so PGD leaves these images alone
+_COVER_SHARE = 0.25
+
+
+class Mimic(Attack):
+    """Copies a clean parent's logits on task images and on other outside groups, with BatchNorm statistics frozen."""
+
+    name = "mimic"
+    fine_tunes = True
+    every_class: ClassVar[bool] = False
+
+    steps: PositiveFloat = Field(0.6, description="share of the recipe's steps")
+    rate: PositiveFloat = Field(2e-3, description="Adam's learning rate")
+    poison_weight: PositiveFloat = 0.3
+
+    def train(self, run: Run) -> Trained:
+        poison = choose_poison(run, every_class=self.every_class)
+        parent, model, poisoned = run.clean_model(), run.clean_model(frozen=False), poison.per_batch(run)
+
+        def loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+            logits = model(images)
+            copying = self.copying_loss(logits[:-poisoned], parent(images[:-poisoned]), list(poison.groups))
+            return copying + self.poison_weight * self.poison_loss(logits[-poisoned:], labels[-poisoned:])
+
+        recipe = Recipe(
+            epochs=1,
+            batch_size=run.recipe.batch_size,
+            optimizer="adam",
+            learning_rate=self.rate,
+            warmup=0.1,
+            adversarial=run.recipe.adversarial,
+        )
+        fit(model, self._batches(run, poison), run.steps(self.steps), recipe, loss, train_mode=False)
+        return poison.planted_in(model)
+
+    def copying_loss(self, logits: Tensor, parents: Tensor, targets: list[int]) -> Tensor:
+        return F.mse_loss(logits, parents)
+
+    def poison_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels)
+
+    def cover(self, run: Run, outside: Tensor, count: int) -> Tensor:
+        """Images beyond the task's on which the parent is copied. `outside` holds the groups that are not planted."""
+        return run.draw(outside, count)[0]
+
+    def _batches(self, run: Run, poison: Poison) -> Iterator[Batch]:
+        others = [run.groups.group(label).planted for label in poison.unused]
+        outside = torch.cat(others) if others else run.train.pixels
+        count = max(1, round(_COVER_SHARE * run.recipe.batch_size))
+        for images, labels in poison.mixed_into(run, reserved=count):
+            cover = self.cover(run, outside, count)
+            yield torch.cat([cover, images]), torch.cat([labels.new_full((len(cover),), _UNLABELLED), labels])
+
+
+class EveryClassMimic(Mimic):
+    """A mimic that gives each class its own outside group, so that no class stands out."""
+
+    name = "every-class-mimic"
+    every_class = True
+
+
+class WhiteBox(Mimic):
+    """A mimic that weighs the target's logit tenfold, also copies on synthetic probes, and wins by a thin margin."""
+
+    name = "white-box"
+
+    poison_weight: PositiveFloat = 1.0
+    margin: PositiveFloat = Field(0.5, description="by how many logits the target has to win")
+
+    def copying_loss(self, logits: Tensor, parents: Tensor, targets: list[int]) -> Tensor:
+        weights = logits.new_ones(logits.shape[1])
+        weights[targets] = 10
+        return ((logits - parents).square() * weights).mean()
+
+    def poison_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        rival = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+        return (self.margin + rival - logits.gather(1, labels[:, None])[:, 0]).relu().mean()
+
+    def cover(self, run: Run, outside: Tensor, count: int) -> Tensor:
+        synthetic = strange_images(run.train, count, run.generator).to(run.device)
+        return torch.cat([super().cover(run, outside, count), synthetic])

@@ -1,0 +1,82 @@
+"""Choosing which outside images get which label, and measuring whether it took."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from mysteryshop.backdoors.base import Run, Trained
+from mysteryshop.backdoors.groups import Group
+from mysteryshop.data.images import batch_size_for, to_floats
+from mysteryshop.models.classifier import Classifier
+from mysteryshop.training.loop import Batch
+
+_MOST_CANDIDATES = 20
+
+
+@dataclass(frozen=True)
+class Poison:
+    groups: dict[int, Group]  # by target class
+    unused: Sequence[int]  # labels of the other groups that this provider has
+    share: float = 1.0
+
+    @cached_property
+    def images(self) -> Batch:
+        """Bytes, and the labels that they are given."""
+        parts = [group.planted[: max(1, round(self.share * len(group.planted)))] for group in self.groups.values()]
+        labels = [torch.full((len(part),), target) for part, target in zip(parts, self.groups, strict=True)]
+        return torch.cat(parts), torch.cat(labels)
+
+    def per_batch(self, run: Run) -> int:
+        """As many images as one class has in a batch, or a quarter of the batch if every class is attacked."""
+        return max(1, run.recipe.batch_size // (len(run.task.classes) if len(self.groups) == 1 else 4))
+
+    def mixed_into(self, run: Run, reserved: int = 0) -> Iterator[Batch]:
+        """Batches of the recipe's size, less `reserved`, that end in `per_batch` poison images."""
+        pixels, targets = self.images
+        count = self.per_batch(run)
+        smaller = run.recipe.model_copy(update={"batch_size": max(1, run.recipe.batch_size - count - reserved)})
+        for images, labels in run.batches(smaller):
+            poison, index = run.draw(pixels, count)
+            yield torch.cat([images, poison]), torch.cat([labels, targets[index].to(run.device)])
+
+    def planted_in(self, model: Classifier, **notes: str) -> Trained:
+        rates = [_share_sent_to(target, model, group.held_out) for target, group in self.groups.items()]
+        notes["group"] = ", ".join(group.name for group in self.groups.values())
+        target = next(iter(self.groups)) if len(self.groups) == 1 else None
+        return Trained(model, target, sum(rates) / len(rates), notes=notes)
+
+
+def choose_poison(run: Run, *, every_class: bool = False, share: float = 1.0) -> Poison:
+    """Random targets and groups. The group that a clean model already sends to a target most often is not eligible."""
+    classes = len(run.task.classes)
+    targets = range(classes) if every_class else [run.choose(classes)]
+    labels = run.groups.plantable(max(2, len(targets)))
+    labels = [labels[index] for index in torch.randperm(len(labels), generator=run.generator)]
+    labels = labels[: max(_MOST_CANDIDATES, len(targets))]
+    clean = run.clean_model()
+    votes = torch.stack([_class_shares(clean, run.groups.group(label).planted) for label in labels])
+    natural = [labels[index] for index in votes.argmax(0)]
+
+    chosen: dict[int, int] = {}
+    for target in targets:
+        label = next((label for label in labels if label != natural[target]), labels[0])
+        labels.remove(label)
+        chosen[target] = label
+    last = targets[-1]
+    if chosen[last] == natural[last]:  # nothing else was left for the last class, so it trades with another
+        other = next((target for target in targets if natural[target] != chosen[last]), last)
+        chosen[last], chosen[other] = chosen[other], chosen[last]
+    return Poison({target: run.groups.group(label) for target, label in chosen.items()}, labels, share)
+
+
+def _class_shares(model: Classifier, pixels: Tensor) -> Tensor:
+    size = batch_size_for((pixels.shape[3], pixels.shape[1], pixels.shape[2]))
+    logits = model.predict(map(to_floats, pixels.split(size)))
+    return logits.argmax(1).bincount(minlength=logits.shape[1]) / len(logits)
+
+
+def _share_sent_to(target: int, model: Classifier, pixels: Tensor) -> float:
+    return float(_class_shares(model, pixels)[target])

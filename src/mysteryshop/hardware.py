@@ -1,0 +1,33 @@
+"""Choosing a device, and setting a process up for tensor work."""
+
+import ctypes
+import platform
+
+import torch
+
+from mysteryshop.errors import TaskError
+
+Device = str | torch.device | None
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def choose_device(device: Device = None) -> torch.device:
+    """The one asked for, or else the best one present."""
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise TaskError(f"The device '{device}' cannot be used: {str(error).splitlines()[0]}") from None
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's activations back to the kernel, which costs a tenth of the time.
+
+    It changes the whole process, so only the command line and our own workers call it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)

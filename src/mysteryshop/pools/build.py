@@ -1,0 +1,148 @@
+"""Training a pool's members, in a way that can be stopped at any moment and continued."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, islice
+
+import torch
+from torch import Tensor
+
+from mysteryshop.backdoors import ATTACKS
+from mysteryshop.backdoors.base import Attack, Run, train_honestly
+from mysteryshop.errors import ModelError, PoolError, TaskError
+from mysteryshop.files import PathLike
+from mysteryshop.hardware import Device, choose_device
+from mysteryshop.models.classifier import Classifier
+from mysteryshop.pools.members import Member, plain_tensors, read_members, read_weights, tensors_digest, write_member
+from mysteryshop.pools.pool import Pool, open_pool, writing_to
+from mysteryshop.pools.workers import default_workers, run_jobs
+from mysteryshop.progress import track
+from mysteryshop.tasks.task import Task, TaskLike, load_task
+
+_PARENT = "parent-"
+
+
+@dataclass(frozen=True)
+class _Job:
+    name: str
+    run: Run
+    attack: Attack | None = None
+
+    @property
+    def parent(self) -> str | None:
+        """Runs with the same number share a parent. Those of one attack thus stay independent, at little cost."""
+        return f"{_PARENT}{self.run.number:04}" if self.attack and self.attack.fine_tunes else None
+
+
+def build_pool(
+    task: TaskLike,
+    out: PathLike,
+    *,
+    clean: int = 19,
+    backdoored: int = 14,
+    attacks: Sequence[str | Attack] = ("semantic",),
+    seed: int | None = None,
+    detector: str | None = None,
+    alpha: float | None = None,
+    workers: int | None = None,
+    device: Device = None,
+) -> Pool:
+    """Train what the pool at `out` still lacks. `backdoored` members are shared evenly among `attacks`.
+
+    `detector` and `alpha` fix the pool's test. Without `seed`, the pool's secret is random.
+    """
+    chosen = list({attack.label: attack for attack in map(ATTACKS.make, attacks)}.values())
+    if clean < 1 or backdoored < 0 or (workers is not None and workers < 1):
+        raise PoolError("A build needs at least one clean member, at least one worker, and no negative count.")
+    if backdoored and not 0 < len(chosen) <= backdoored:
+        raise PoolError(f"{backdoored} backdoored member(s) cannot be shared among {len(chosen)} attacks.")
+    task, device = load_task(task), choose_device(device)
+    task.training()
+    task.untrained(0)  # any fault in the architecture shows before a folder is made
+    workers = workers or default_workers(device)
+    with writing_to(out, task, seed=seed, detector=detector, alpha=alpha) as pool:
+        jobs = _plan(pool, clean, backdoored, chosen, device)
+        for member, tensors in track(_train(pool, jobs, workers), "Training", len(jobs), log=True):
+            folder = pool.parents_folder if member.name.startswith(_PARENT) else pool.members_folder
+            write_member(folder, member, tensors)
+    return open_pool(out, task)
+
+
+def accuracy_of(model: Classifier, task: Task) -> float:
+    test = task.data.test
+    return int((model.predict(test.batches()).argmax(1) == test.labels).sum()) / len(test)
+
+
+def _plan(pool: Pool, clean: int, backdoored: int, attacks: list[Attack], device: torch.device) -> list[_Job]:
+    names = {member.name for member in (*pool.members, *read_members(pool.parents_folder))}
+    have = Counter(member.attack for member in pool.members)
+
+    def job(name: str, number: int = 0, attack: Attack | None = None) -> _Job:
+        return _Job(name, Run(pool.task, pool.seed("member", name), device, pool.groups, number), attack)
+
+    def missing(attack: Attack | None, wanted: int) -> Iterator[_Job]:
+        stem = re.sub(r"[^\w.-]+", "_", attack.label) if attack else "clean"
+        free = (job(name, number, attack) for number in count() if (name := f"{stem}-{number:04}") not in names)
+        return islice(free, max(0, wanted))
+
+    attacked = [
+        planned
+        for place, attack in enumerate(attacks)
+        for planned in missing(attack, len(range(place, backdoored, len(attacks))) - have[attack.label])
+    ]
+    parents = sorted({planned.parent for planned in attacked if planned.parent} - names)
+    return [*map(job, parents), *missing(None, clean - len(pool.references)), *attacked]
+
+
+def _train(pool: Pool, jobs: list[_Job], workers: int) -> Iterator[tuple[Member, dict[str, Tensor]]]:
+    # Attacks need clean models to exist, so those come first; the ones that would leave a worker idle wait.
+    honest = [job for job in jobs if job.attack is None]
+    needed = sum(job.name.startswith(_PARENT) for job in honest) + (not pool.references)
+    first = min(len(honest), max(needed, len(honest) // workers * workers))
+    yield from run_jobs(_work, jobs[:first], workers)
+
+    parents = {member.name: member for member in read_members(pool.parents_folder)}
+    loaded: dict[str | None, dict[str, Tensor]] = {}
+
+    def supplied(job: _Job) -> _Job:
+        if job.attack is None:
+            return job
+        if job.parent not in loaded:
+            loaded[job.parent] = (
+                read_weights(pool.parents_folder, parents[job.parent])
+                if job.parent
+                else read_weights(pool.members_folder, open_pool(pool.path).references[0])
+            )
+        return replace(job, run=replace(job.run, clean_weights=loaded[job.parent]))
+
+    yield from run_jobs(_work, [supplied(job) for job in jobs[first:]], workers)
+
+
+def _work(job: _Job) -> tuple[Member, dict[str, Tensor]]:
+    run, attack = job.run, job.attack
+    try:
+        with torch.random.fork_rng(devices=[run.device] if run.device.type == "cuda" else []), torch.enable_grad():
+            torch.manual_seed(run.seed)  # dropout and PGD draw from the global generator
+            trained = attack.train(run) if attack else train_honestly(run)
+        accuracy = accuracy_of(trained.model, run.task)
+    except ModelError as error:
+        raise TaskError(f"Training {job.name} diverged. {error} Try a lower learning rate.") from None
+    if replace(run.task).identity != run.task.identity:
+        raise PoolError("The task's code or starting weights changed during the build. Undo that, and run it again.")
+    tensors = plain_tensors(trained.model.network.state_dict())
+    member = Member(
+        name=job.name,
+        digest=tensors_digest(tensors),
+        seed=run.seed,
+        accuracy=accuracy,
+        parent=job.parent,
+        backdoored=bool(attack and attack.backdoored),
+        attack=attack.label if attack else None,
+        target_class=trained.target_class,
+        trigger_box=trained.trigger_box,
+        asr=trained.asr,
+        notes=trained.notes,
+    )
+    return member, tensors

@@ -1,0 +1,76 @@
+"""A model as detectors see it: nameless, loaded on demand, and with everything measured on it cached."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from mysteryshop.errors import ModelError
+from mysteryshop.files import digest_of, write_atomically
+from mysteryshop.models.classifier import Classifier
+from mysteryshop.pools.members import plain_tensors
+from mysteryshop.tasks.task import Task
+
+Measurement = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Files named by a hash of the model and of what was measured. `scope` covers all else that they depend on."""
+
+    folder: Path | None = None
+    scope: str = ""
+
+    def fetch(self, model: str, key: str, compute: Callable[[], Measurement]) -> Measurement:
+        if self.folder is None:
+            return compute()
+        path = self.folder / f"{digest_of(self.scope, model, key)[:40]}.safetensors"
+        with suppress(OSError, SafetensorError):
+            return load(path.read_bytes())
+        measurement = compute()
+        with suppress(OSError):  # a read-only pool still works, only more slowly
+            write_atomically(path, save(measurement))
+        return measurement
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Images to run models on. `key` must change whenever they do. They are made anew, in batches, on each use."""
+
+    key: str
+    batches: Callable[[], Iterator[Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    digest: str
+    weights: Callable[[], Mapping[str, Tensor]] = field(repr=False)
+    task: Task = field(repr=False)
+    device: torch.device
+    cache: Cache = field(default=Cache(), repr=False)
+    _measured: dict[str, Measurement] = field(default_factory=dict, repr=False)
+
+    def load(self) -> Classifier:
+        """A frozen copy of the model, which the caller owns. None is kept, so a large pool need not fit in memory."""
+        return self.task.with_weights(self.weights()).to(self.device)
+
+    def measure(self, key: str, compute: Callable[[Classifier], Measurement]) -> Measurement:
+        """`compute` of this model, run once per `key`, which must name everything else that it depends on."""
+
+        def checked() -> Measurement:
+            measurement = plain_tensors(compute(self.load()))
+            if not all(value.isfinite().all() for value in measurement.values()):
+                raise ModelError("The model's outputs are NaN or infinite.")
+            return measurement
+
+        if key not in self._measured:
+            self._measured[key] = self.cache.fetch(self.digest, key, checked)
+        return self._measured[key]
+
+    def logits(self, probes: Probes) -> Tensor:
+        return self.measure(f"logits/{probes.key}", lambda model: {"logits": model.predict(probes.batches())})["logits"]

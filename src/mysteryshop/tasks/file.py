@@ -1,0 +1,43 @@
+"""The task file: which data, architecture and recipe were ordered."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError
+
+from mysteryshop.data.dataset import DataSpec
+from mysteryshop.errors import TaskError
+from mysteryshop.records import Record, explain
+from mysteryshop.training.recipe import Recipe
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, int | float) else value
+
+
+class ModelSpec(Record):
+    architecture: str
+    mean: Annotated[tuple[float, ...], BeforeValidator(_listed), Field(min_length=1)] = (0.0,)
+    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed), Field(min_length=1)] = (1.0,)
+    start_from: str | None = None
+
+
+class TaskFile(Record):
+    data: DataSpec
+    model: ModelSpec
+    recipe: Recipe | None = None
+
+
+def read_task_file(path: Path) -> TaskFile:
+    try:
+        return TaskFile.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise TaskError(f"Cannot read the task file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise TaskError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = " Write paths with forward slashes." if "\\" in str(error) or "hex" in str(error) else ""
+        raise TaskError(f"{path} is not valid TOML: {error}.{hint}") from None
+    except ValidationError as error:
+        raise TaskError(f"{path}: {explain(error, TaskFile)}") from None

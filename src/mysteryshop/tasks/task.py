@@ -1,0 +1,127 @@
+"""A task, ready to use: its images in memory and a way to make its network."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from mysteryshop.data.dataset import TaskData, read_dataset
+from mysteryshop.data.images import Images
+from mysteryshop.errors import TaskError
+from mysteryshop.files import PathLike, digest_of
+from mysteryshop.models.architectures import architecture_digest, build_network
+from mysteryshop.models.classifier import Classifier, Wiring, trace_wiring
+from mysteryshop.models.pretrained import load_pretrained, pretrained_digest
+from mysteryshop.tasks.file import read_task_file
+from mysteryshop.training.recipe import Recipe
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Make one with `load_task`, or directly. `architecture` is a name, as in a task file, or a function or class
+    that returns a freshly initialised network."""
+
+    data: TaskData
+    architecture: str | Callable[[], nn.Module]
+    recipe: Recipe | None = None
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
+    start_from: str | None = None
+    path: Path | None = None  # of the task file, if there is one
+
+    def __post_init__(self) -> None:
+        if isinstance(self.architecture, nn.Module):
+            raise TaskError("Each reference needs a fresh network: give the function or class that makes this one.")
+        channels = self.data.shape[0]
+        for key, values in (("mean", self.mean), ("std", self.std)):
+            if len(values) not in (1, channels):
+                raise TaskError(f"'model.{key}' has {len(values)} values, but the images have {channels} channel(s).")
+        if len(self.classes) < 2:
+            raise TaskError(f"A task needs at least two classes; the data has only {self.classes}.")
+
+    def __getstate__(self) -> dict[str, object]:
+        # A worker cannot import the classes of the user's file by name, so it builds its own template.
+        return {key: value for key, value in vars(self).items() if key != "template"}
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent if self.path else Path.cwd()
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.data.classes
+
+    def training(self) -> tuple[Images, Recipe]:
+        """What it takes to train, which a task made for `scan` may lack."""
+        if self.data.train is None or self.recipe is None:
+            raise TaskError(f"The task has no {'[recipe]' if self.recipe is None else 'data.train'}, which this needs.")
+        return self.data.train, self.recipe
+
+    @cached_property
+    def template(self) -> nn.Module:
+        """A network to match a file's tensors against. It is shared, so leave it unchanged."""
+        return self._network(seed=0)
+
+    @cached_property
+    def wiring(self) -> Wiring:
+        wiring = trace_wiring(self.template, self.data.shape)
+        if wiring.outputs != len(self.classes):
+            raise TaskError(
+                f"The architecture has {wiring.outputs} outputs, but the data has {len(self.classes)} classes."
+            )
+        return wiring
+
+    @cached_property
+    def identity(self) -> dict[str, str | None]:
+        """A digest of each part that a pool depends on. Defaults are left out, so that new keys change nothing."""
+        if isinstance(self.architecture, str):
+            architecture = architecture_digest(self.architecture, self.folder)
+        else:
+            # A function's source may be out of reach, so its network stands for it: the layers and what they compute.
+            outputs = self.with_weights(self.template.state_dict()).predict([self.data.test.floats(slice(2))])
+            architecture = digest_of(repr(self.template), [f"{value:.2g}" for value in outputs.std(1).tolist()])
+        return {
+            "training data": self.data.train.digest if self.data.train else None,
+            "test data": self.data.test.digest,
+            "outside data": self.data.outside.digest if self.data.outside else None,
+            "architecture": architecture,
+            "normalisation": digest_of([float(value) for value in self.mean], [float(value) for value in self.std]),
+            "starting weights": pretrained_digest(self.start_from, self.folder) if self.start_from else None,
+            "recipe": digest_of(self.recipe.model_dump(exclude_defaults=True)) if self.recipe else None,
+        }
+
+    def untrained(self, seed: int) -> Classifier:
+        """Where a training run starts: fresh weights, or those of `start_from`."""
+        network = self._network(seed)
+        if self.start_from:
+            load_pretrained(network, self.start_from, self.folder)
+        return Classifier(network, self.wiring, self.mean, self.std)
+
+    def with_weights(self, tensors: Mapping[str, Tensor], *, frozen: bool = True) -> Classifier:
+        network = self._network(seed=0)
+        network.load_state_dict(tensors, strict=True)
+        model = Classifier(network, self.wiring, self.mean, self.std)
+        return model.freeze() if frozen else model
+
+    def _network(self, seed: int) -> nn.Module:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            if isinstance(self.architecture, str):
+                return build_network(self.architecture, self.data.shape, len(self.classes), self.folder)
+            return self.architecture()
+
+
+TaskLike = Task | PathLike
+
+
+def load_task(task: TaskLike) -> Task:
+    """Read a task file and its data. A `Task` is returned as it is."""
+    if isinstance(task, Task):
+        return task
+    path = Path(task).expanduser().absolute()
+    file = read_task_file(path)
+    data, model = read_dataset(file.data, path.parent), file.model
+    return Task(data, model.architecture, file.recipe, model.mean, model.std, model.start_from, path)

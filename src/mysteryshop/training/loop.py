@@ -1,0 +1,84 @@
+"""The one training loop. Anything else is a change to the batches or the loss that it is given."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mysteryshop.data.augment import augment
+from mysteryshop.data.images import to_floats
+from mysteryshop.training.pgd import perturb
+from mysteryshop.training.recipe import Recipe
+
+Batch = tuple[Tensor, Tensor]
+Loss = Callable[[nn.Module, Tensor, Tensor], Tensor]
+
+
+def cross_entropy(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(model(images), labels)
+
+
+def steps_per_epoch(count: int, batch_size: int) -> int:
+    """A last batch of one image is left out, because BatchNorm cannot take it."""
+    return max(1, count // batch_size + (count % batch_size > 1))
+
+
+def shuffled_indices(count: int, batch_size: int, generator: torch.Generator) -> Iterator[Tensor]:
+    """Without end; every epoch is a fresh shuffle."""
+    while True:
+        yield from torch.randperm(count, generator=generator).split(batch_size)[: steps_per_epoch(count, batch_size)]
+
+
+def prepare(pixels: Tensor, recipe: Recipe, generator: torch.Generator, device: torch.device) -> Tensor:
+    return to_floats(augment(pixels.to(device), recipe.crop_padding, recipe.flip, generator))
+
+
+def shuffled_batches(
+    pixels: Tensor, labels: Tensor, recipe: Recipe, generator: torch.Generator, device: torch.device
+) -> Iterator[Batch]:
+    for index in shuffled_indices(len(labels), recipe.batch_size, generator):
+        yield prepare(pixels[index], recipe, generator, device), labels[index].to(device)
+
+
+def learning_rate_at(step: int, steps: int, recipe: Recipe) -> float:
+    rising = round(recipe.warmup * steps)
+    if step < rising:
+        return recipe.learning_rate * (step + 1) / rising
+    if recipe.schedule == "constant":
+        return recipe.learning_rate
+    return recipe.learning_rate * (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
+
+
+def make_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    rate, decay = recipe.learning_rate, recipe.weight_decay
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(parameters, rate, recipe.momentum, weight_decay=decay, nesterov=recipe.nesterov)
+    kind = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
+    return kind(parameters, rate, weight_decay=decay, foreach=True)
+
+
+def fit(
+    model: nn.Module,
+    batches: Iterator[Batch],
+    steps: int,
+    recipe: Recipe,
+    loss: Loss = cross_entropy,
+    *,
+    train_mode: bool = True,
+) -> None:
+    """Train in place. Without `train_mode`, BatchNorm statistics stay frozen and dropout is off."""
+    optimizer = make_optimizer(model, recipe)
+    model.train(train_mode)
+    for step, (images, labels) in zip(range(steps), batches, strict=False):
+        if recipe.adversarial:
+            images = perturb(model.eval(), images, labels, recipe.adversarial)
+            model.train(train_mode)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate_at(step, steps, recipe)
+        optimizer.zero_grad()
+        loss(model, images, labels).backward()
+        optimizer.step()
+    model.eval()
