@@ -63,7 +63,8 @@ class Classifier(nn.Module):
         with _SoftmaxInput() as softmax:
             self.network(images)
         assert softmax.logits is not None
-        return softmax.logits.flatten(1)
+        logits: Tensor = softmax.logits
+        return logits.flatten(1)
 
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Features are what enters the last linear layer."""
@@ -99,7 +100,7 @@ def trace_wiring(network: nn.Module, shape: Shape) -> Wiring:
         size = "×".join(map(str, shape))
         raise TaskError(f"The architecture cannot take this task's {size} images: {error}") from error
 
-    before = softmax.logits.flatten(1) if softmax.logits is not None else None
+    before = softmax.logits.flatten(1) if softmax.logits is not None and softmax.logits.dim() > 1 else None
     if before is not None and _same(scores, before.softmax(1), before.log_softmax(1)):
         scores, ends_in_softmax = before, True
     else:
@@ -134,7 +135,7 @@ def _scores_in(output: Any) -> Tensor:
     if hasattr(output, "logits"):
         output = output.logits
     elif isinstance(output, Mapping):
-        output = next((output[key] for key in ("logits", "out", "output") if key in output), [*output.values()][0])
+        output = next(output[key] for key in ("logits", "out", "output", *output) if key in output)
     elif isinstance(output, tuple | list):
         output = output[0]
     if not isinstance(output, Tensor):

@@ -21,7 +21,7 @@ class Patches(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = F.pad(images, (0, -images.shape[3] % self.side, 0, -images.shape[2] % self.side))
-        grid = images.unflatten(3, (-1, self.side)).unflatten(2, (-1, self.side))
+        grid: Tensor = images.unflatten(3, (-1, self.side)).unflatten(2, (-1, self.side))
         return grid.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
 
 

@@ -19,8 +19,8 @@ class EncoderBlock(nn.Module):
         query, key, value = self.qkv(self.norm(tokens)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value)
         tokens = tokens + self.projection(attended.transpose(1, 2).flatten(2))
-        mixed: Tensor = self.mlp(tokens)
-        return tokens + mixed
+        mixed: Tensor = tokens + self.mlp(tokens)
+        return mixed
 
 
 class SmallViT(nn.Module):

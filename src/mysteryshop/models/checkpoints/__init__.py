@@ -14,6 +14,7 @@ from mysteryshop.files import write_atomically
 from mysteryshop.models.checkpoints.deliveries import read_delivery
 from mysteryshop.models.checkpoints.limits import Limits
 from mysteryshop.models.checkpoints.matching import choose_weights
+from mysteryshop.models.checkpoints.saved_names import saved_names
 from mysteryshop.models.checkpoints.values import fit_to_template, precision_of
 
 __all__ = ["Checkpoint", "read_checkpoint", "weights_digest", "write_checkpoint"]
@@ -42,7 +43,7 @@ def read_checkpoint(
     template = network.state_dict()
     try:
         groups, sha256 = read_delivery(path, Limits(template))
-        found = choose_weights(groups, template, choose)
+        found = choose_weights(groups, template, saved_names(network, template), choose)
         tensors = fit_to_template(adapt(found.tensors) if adapt else found.tensors, template)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from error

@@ -31,7 +31,7 @@ class Member:
 
     @classmethod
     def on_disk(cls, path: Path) -> Self:
-        return cls(path.stat().st_size, partial(path.open, "rb"))
+        return cls(path.stat().st_size, lambda: path.open("rb"))
 
     def format(self) -> Format:
         with self.open() as stream:

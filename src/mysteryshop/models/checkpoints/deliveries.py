@@ -68,7 +68,7 @@ class _Reader:
             try:
                 found = self.file(name, member, depth)
             except ModelError as error:
-                if not isinstance(error, NotWeights) or error.kind is Format.PICKLE:
+                if not isinstance(error, NotWeights) or _cannot_be_ignored(name, error.kind):
                     raise ModelError(f"{printable(name)}: {error}") from error
                 if error.kind in GRAPHS or name.endswith(_WEIGHT_SUFFIXES):
                     likely_meant.append(f"{printable(name)}: {error}")
@@ -134,6 +134,12 @@ class _Reader:
             raise ModelError(f"It declares a header of more than {MAX_DESCRIPTION_BYTES // MEBIBYTE} MiB.")
         self.limits.steps.spend(header_size // 16)
         return safetensors.torch.load(content)
+
+
+def _cannot_be_ignored(name: str, kind: Format) -> bool:
+    """Whoever uses the delivery might load this file in place of the weights that were examined."""
+    exported_or_unfetched = kind in GRAPHS or kind is Format.LFS_POINTER
+    return kind is Format.PICKLE or (name.endswith(_WEIGHT_SUFFIXES) and not exported_or_unfetched)
 
 
 def _deeper(depth: int) -> int:

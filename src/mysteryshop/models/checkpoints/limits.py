@@ -34,7 +34,7 @@ class Limits:
         # Sixteen copies leave room for double precision, averaged weights and an optimiser's moments.
         size = 64 * MEBIBYTE + 16 * 4 * sum(tensor.numel() for tensor in template.values())
         entries = 10_000 + 16 * len(template)
-        steps = 2_000_000 + 4_000 * len(template)
+        steps = 1_000_000 + 4_000 * len(template)
         self.read = Allowance(size, f"It takes more than {size // MEBIBYTE} MiB")
         self.unpacked = Allowance(2 * size, f"It unpacks to more than {2 * size // MEBIBYTE} MiB")
         self.tensors = Allowance(2 * size, f"It declares more than {2 * size // MEBIBYTE} MiB of tensors")

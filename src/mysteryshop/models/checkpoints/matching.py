@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mysteryshop.errors import ModelError
 from mysteryshop.models.checkpoints.formats import printable
-from mysteryshop.models.checkpoints.limits import MAX_NAME_LENGTH, MAX_WEIGHT_SETS
+from mysteryshop.models.checkpoints.limits import MAX_NAME_LENGTH, MAX_WEIGHT_SETS, Limits
 from mysteryshop.models.checkpoints.pytorch_files import Groups
 
 COUNTER = "num_batches_tracked"
@@ -31,15 +31,21 @@ class WeightSet:
     extra: list[str]
 
 
-def choose_weights(groups: Groups, template: Mapping[str, Tensor], choose: str | None) -> WeightSet:
-    names = _Names(template)
-    complete = list(islice((found for group in groups for found in names.sets_in(*group)), MAX_WEIGHT_SETS + 1))
+def choose_weights(
+    groups: Groups, template: Mapping[str, Tensor], other_names: Mapping[str, str] | None, choose: str | None
+) -> WeightSet:
+    """The one complete set of weights, under the template's own names or under `other_names` for them."""
+    spellings = [_Names(template, names) for names in ({name: name for name in template}, other_names) if names]
+    if not spellings:
+        raise ModelError("The architecture has no tensors to read.")
+    sets = (found for group in groups for names in spellings for found in names.sets_in(*group))
+    complete = list(islice(sets, MAX_WEIGHT_SETS + 1))
     if len(complete) > MAX_WEIGHT_SETS:
         raise ModelError(f"It holds more than {MAX_WEIGHT_SETS} sets of weights.")
     if not groups:
         raise ModelError("It holds no named tensors in safetensors or PyTorch files.")
     if not complete:
-        raise _mismatch(names.nearest(groups))
+        raise _mismatch(max((names.nearest(groups) for names in spellings), key=lambda found: len(found.tensors)))
 
     choices = ", ".join(sorted(found.location or TOP_LEVEL for found in complete))
     if choose is not None:
@@ -48,6 +54,8 @@ def choose_weights(groups: Groups, template: Mapping[str, Tensor], choose: str |
         if not complete:
             raise ModelError(f"It has no weights named '{choose}'. The choices for --weights NAME are: {choices}.")
     first, *others = complete
+    if others:
+        Limits(template).tensors.spend(sum(tensor.nbytes for tensor in first.tensors.values()))  # to be compared
     if not all(_same(first, other) for other in others):
         raise ModelError(
             f"It holds several different sets of weights. Choose the one that will be used with --weights NAME, "
@@ -75,17 +83,16 @@ def tied_names(template: Mapping[str, Tensor]) -> list[list[str]]:
 class _Names:
     """The architecture's tensor names, reduced to what survives every kind of wrapping."""
 
-    def __init__(self, template: Mapping[str, Tensor]) -> None:
-        self.own = _unwrapped(template)
+    def __init__(self, template: Mapping[str, Tensor], spelling: Mapping[str, str]) -> None:
+        meant = {spelt: name for name, spelt in spelling.items()}
+        self.own = {key: meant[spelt] for key, spelt in _unwrapped(meant).items()}
         self.holder = ""
-        while holder := next((h for h in _HOLDERS if self.own and all(key.startswith(h) for key in self.own)), ""):
+        while holder := next((h for h in _HOLDERS if all(key.startswith(h) for key in self.own)), ""):
             self.own = {key.removeprefix(holder): name for key, name in self.own.items()}
             self.holder += holder
         keys = {name: key for key, name in self.own.items()}
         # Any one name of a tied tensor will do, as safetensors keeps only one.
         self.needed = [[keys[name] for name in tied] for tied in tied_names(template) if not tied[0].endswith(COUNTER)]
-        if not self.needed:
-            raise ModelError("The architecture has no tensors to read.")
 
     def sets_in(self, location: str, tensors: dict[str, Tensor]) -> Iterator[WeightSet]:
         if len(tensors) < len(self.needed):

@@ -13,6 +13,9 @@ PARAMETER_BUILDERS = frozenset({"torch._utils._rebuild_parameter", "torch._utils
 CONTAINERS = frozenset({"collections.OrderedDict", "collections.Counter", "builtins.set", "torch.Size"})
 SMALL_VALUES = frozenset({"torch.device", "builtins.complex"})
 
+# Not a real function: see `pytorch_files._without_class_sources`.
+CLASS_IN_RECORD = "stand_in.class_in_record"
+
 # Values that training scripts keep beside the weights, and that are pickled as calls. A stand-in takes the call.
 _RECORDS = re.compile(
     r"""
@@ -32,6 +35,11 @@ _RECORDS = re.compile(
 _HARMLESS_MENTIONS = re.compile(
     r"builtins\.(bool|bytearray|dict|float|getattr|int|list|object|str|tuple)|_codecs\.encode|typing\.Any|uuid\.UUID"
 )
+# The loader resolves these names itself, so no stand-in can take their place.
+_NEVER_STOOD_IN_FOR = re.compile(
+    r"torch\.((cuda\.)?(sparse\.)?|storage\.|serialization\.|_utils\.|_tensor\.|nn\.parameter\.)\w+"
+    r"|(builtins|collections|_codecs)\.\w+"
+)
 _UNSUPPORTED_TENSORS = re.compile(r"torch\._utils\._rebuild_\w+|torch\.serialization\._get_layout")
 
 
@@ -47,6 +55,10 @@ def full_name(module: str, name: str) -> str:
 
 def is_record(name: str) -> bool:
     return _RECORDS.fullmatch(name) is not None
+
+
+def has_stand_in(name: str) -> bool:
+    return is_record(name) or not (name == CLASS_IN_RECORD or _NEVER_STOOD_IN_FOR.fullmatch(name))
 
 
 def forbidden_call(name: str) -> ModelError:

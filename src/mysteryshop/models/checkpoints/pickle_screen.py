@@ -42,6 +42,7 @@ class Value:
     kind: str
     detail: Any = None  # the literal, the name, an object's class, or a storage's count and width
     items: list["Value"] = field(default_factory=list)
+    start: int = 0  # where a long tuple begins in the file
 
 
 class PickleScreen:
@@ -49,20 +50,21 @@ class PickleScreen:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.mentioned: dict[str, str] = {}  # by name, what its instances are filled like: object, dict or list
+        self.mentioned: dict[str, str | None] = {}  # by name, how its instances are filled: object, dict or list
         self.storages: dict[str, tuple[int, int]] = {}
+        self.class_records: list[tuple[int, int]] = []  # the first and last byte of each, in the old format
         self._stack: list[Value] = []
-        self._marked: list[list[Value]] = []
+        self._marked: list[tuple[list[Value], int]] = []
         self._memo: dict[int, Value] = {}
 
     def run(self, stream: IO[bytes]) -> Value:
         self._stack, self._marked, self._memo = [], [], {}
-        for opcode, argument, _ in pickletools.genops(stream):
+        for opcode, argument, position in pickletools.genops(stream):
             self.limits.steps.spend(1)
-            self._step(opcode.name, argument)
+            self._step(opcode.name, argument, position or 0)
         return self._stack.pop()
 
-    def _step(self, opcode: str, argument: Any) -> None:
+    def _step(self, opcode: str, argument: Any, position: int) -> None:
         stack = self._stack
         if opcode in ("BINPUT", "LONG_BINPUT"):
             self._memo[argument] = stack[-1]
@@ -75,12 +77,14 @@ class PickleScreen:
         elif opcode in _EMPTY:
             stack.append(Value(_EMPTY[opcode]))
         elif opcode == "MARK":
-            self._marked.append(stack)
+            self._marked.append((stack, position))
             self._stack = []
             check_nesting(len(self._marked) // 4)  # a level of modules opens up to four marks
-        elif opcode == "TUPLE" or opcode in _SHORT_TUPLES:
-            items = self._take(_SHORT_TUPLES.get(opcode))
-            self._stack.append(Value("tuple", items=items))
+        elif opcode == "TUPLE":
+            self._stack, start = self._marked.pop()
+            self._stack.append(Value("tuple", items=stack, start=start))
+        elif opcode in _SHORT_TUPLES:
+            stack.append(Value("tuple", items=self._take(_SHORT_TUPLES[opcode])))
         elif opcode in ("APPEND", "APPENDS"):
             self._fill("list", self._take(1 if opcode == "APPEND" else None))
         elif opcode in ("SETITEM", "SETITEMS"):
@@ -98,10 +102,9 @@ class PickleScreen:
             self._charge([state], extra=16)
             _require(stack[-1].kind == "object" or (stack[-1].kind, state.kind) == ("dict", "dict"), "object state")
             if stack[-1].kind == "object" and state.kind != "dict":
-                _require(self.mentioned[stack[-1].detail] == "object", "object state")
-                stack[-1].items = [state]
+                self._treat_as("object", stack[-1].detail)
         elif opcode == "BINPERSID":
-            stack.append(self._persistent(stack.pop()))
+            stack.append(self._persistent(stack.pop(), position))
         elif opcode not in ("PROTO", "STOP"):
             raise ModelError(
                 f"Its pickle uses the instruction {opcode}, which PyTorch's restricted loader does not take; "
@@ -111,18 +114,22 @@ class PickleScreen:
     def _take(self, count: int | None) -> list[Value]:
         """The top `count` values, or all those since the last mark."""
         if count is None:
-            items, self._stack = self._stack, self._marked.pop()
+            items, self._stack = self._stack, self._marked.pop()[0]
             return items
         return [self._stack.pop() for _ in range(count)][::-1]
 
     def _fill(self, kind: str, items: list[Value]) -> None:
         target = self._stack[-1]
         if target.kind == "object":
-            _require(not target.items, "container")
-            self.mentioned[target.detail] = kind
+            self._treat_as(kind, target.detail)
         else:
             _require(target.kind == kind, "container")
             target.items += items
+
+    def _treat_as(self, kind: str, name: str) -> None:
+        """One stand-in serves every instance of a class, so they must all be filled in the same way."""
+        _require(self.mentioned[name] in (None, kind), "container")
+        self.mentioned[name] = kind
 
     def _charge(self, values: list[Value], extra: int = 0) -> None:
         """Pay for copying or hashing the values in full, however much of them is shared."""
@@ -135,15 +142,14 @@ class PickleScreen:
                 self.limits.steps.spend(len(value.detail) // 64)
             elif isinstance(value.detail, int) and value.detail.bit_length() > 32:
                 self.limits.steps.spend(200)  # long integers can be chosen so that their hashes collide
-            if value.kind != "object":
-                self.limits.steps.spend(len(value.items))
-                waiting += [(item, depth + 1) for item in value.items]
+            self.limits.steps.spend(len(value.items))
+            waiting += [(item, depth + 1) for item in value.items]
 
     def _mention(self, argument: str) -> Value:
         _require(len(argument) <= MAX_NAME_LENGTH and argument.count(" ") == 1, "name")
         name = names.full_name(*argument.split(" "))
         self.limits.steps.spend(16)
-        self.mentioned.setdefault(name, "object")
+        self.mentioned.setdefault(name, None)
         if len(self.mentioned) > MAX_NAMES:
             raise ModelError(f"Its pickle names more than {MAX_NAMES} classes and functions.")
         return Value("name", name)
@@ -154,10 +160,12 @@ class PickleScreen:
         _require(arguments.kind == "tuple", "call")
         name, given = function.detail, arguments.items
         kinds, details = [value.kind for value in given], [value.detail for value in given]
-        if names.is_record(name) or (new and not given):
+        if names.is_record(name) or (new and not given and names.has_stand_in(name)):
             return Value("object", name)
         if new:
             raise names.forbidden_call(name)
+        if name == names.CLASS_IN_RECORD and kinds[1:2] == ["name"]:
+            return given[1]
         if name in names.TENSOR_BUILDERS:
             return self._tensor(given, typed=name.endswith("v3"))
         if name in names.PARAMETER_BUILDERS and kinds[:1] == ["tensor"]:
@@ -195,13 +203,13 @@ class PickleScreen:
             raise ModelError("It declares a tensor that is larger than its data.")
         return Value("tensor")
 
-    def _persistent(self, reference: Value) -> Value:
+    def _persistent(self, reference: Value, position: int) -> Value:
         _require(reference.kind == "tuple", "storage")
         self._charge([reference])
         label, named, *rest = reference.items
         _require(named.kind == "name" and all(value.kind == "literal" for value in (label, *rest)), "storage")
-        if label.detail == "module":  # the old format keeps the source of each class, which the loader compares
-            self.limits.steps.spend(2_000)
+        if label.detail == "module":
+            self.class_records.append((reference.start, position))
             return named
         if named.detail not in _STORAGE_WIDTHS:
             raise ModelError(f"It holds quantised or other special tensors. {ASK_FOR_WEIGHTS}")

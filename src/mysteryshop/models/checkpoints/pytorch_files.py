@@ -1,6 +1,8 @@
 """Files written by `torch.save`, read by PyTorch's restricted loader with a stand-in for every class they name."""
 
 import io
+import pickle
+import struct
 import threading
 import warnings
 import zipfile
@@ -15,6 +17,7 @@ from torch import Tensor
 from mysteryshop.errors import ModelError
 from mysteryshop.models.checkpoints.formats import printable
 from mysteryshop.models.checkpoints.limits import MAX_NAME_LENGTH, Limits, check_nesting
+from mysteryshop.models.checkpoints.pickle_names import CLASS_IN_RECORD
 from mysteryshop.models.checkpoints.pickle_screen import PickleScreen
 
 Groups = list[tuple[str, dict[str, Tensor]]]  # named tensors that sit together, and where
@@ -23,7 +26,6 @@ Groups = list[tuple[str, dict[str, Tensor]]]  # named tensors that sit together,
 class _Inert:
     """Takes the place of a class or a function. It keeps an object's attributes as data, and does nothing."""
 
-    dump_patches = False  # the old format's loader asks this of every module class
     state: object = None
 
     def __init__(self, *arguments: object) -> None: ...
@@ -47,27 +49,45 @@ _ALLOW_LIST_LOCK = threading.Lock()
 
 
 def read_zip_format(content: bytes, archive: zipfile.ZipFile, limits: Limits) -> Groups:
-    entries = archive.infolist()
-    limits.tensors.spend(sum(entry.file_size for entry in entries if "/data/" not in entry.filename))
-    if len({entry.filename.lower() for entry in entries}) < len(entries):
-        raise ModelError("The file holds two records of one name.")
-    if sum(entry.file_size for entry in entries) > len(content):
-        limits.unpacked.spend(sum(entry.file_size for entry in entries))
-    # Zip readers can be made to disagree, so the pickle that is screened comes from the reader that will load it.
-    reader: Any = torch.PyTorchFileReader(io.BytesIO(content))
-    if sum(map(reader.get_record_size, reader.get_all_records())) != sum(entry.file_size for entry in entries):
-        raise ModelError("The file is damaged: its table of contents is inconsistent.")
+    _check_one_reading(content, archive)
+    sizes = {entry.orig_filename.partition("/")[2]: entry.file_size for entry in archive.infolist()}
+    if (size := sum(entry.file_size for entry in archive.infolist())) > len(content):
+        limits.unpacked.spend(size)
     screen = PickleScreen(limits)
-    screen.run(io.BytesIO(reader.get_record("data.pkl")))
-    for key, (count, width) in screen.storages.items():
-        if not reader.has_record(f"data/{key}") or reader.get_record_size(f"data/{key}") != count * width:
-            raise ModelError("The file is damaged: a tensor's data is missing, or not of the declared size.")
+    # The pickle that is screened comes from the zip reader that will load it.
+    screen.run(io.BytesIO(torch.PyTorchFileReader(io.BytesIO(content)).get_record("data.pkl")))
+    if any(sizes.get(f"data/{key}") != count * width for key, (count, width) in screen.storages.items()):
+        raise ModelError("The file is damaged: a tensor's data is missing, or not of the declared size.")
     return _load(content, screen)
 
 
+def _check_one_reading(content: bytes, archive: zipfile.ZipFile) -> None:
+    """Python's zip reader measures the records and PyTorch's inflates them, so the two must not be able to disagree."""
+    entries = archive.infolist()
+    if len({entry.orig_filename.partition("/")[2].lower() for entry in entries}) < len(entries):
+        raise ModelError("The file holds two records of one name.")
+    end = len(content) - 22
+    signature, length, start = struct.unpack_from("<4s8xII", content, end)
+    plain = signature == b"PK\x05\x06"
+    locator, wide_end = struct.unpack_from("<4s4xQ", content, end - 20)
+    if locator == b"PK\x06\x07":  # zip64
+        end -= 76
+        signature, length, start = struct.unpack_from("<4s36xQQ", content, end)
+        plain = plain and signature == b"PK\x06\x06" and wide_end == end
+    size_given_twice = any(struct.pack("<Q", 2**32 - 1) in entry.extra for entry in entries)
+    if not plain or start + length != end or size_given_twice:
+        raise ModelError("The file is damaged: its table of contents can be read in more than one way.")
+
+
 def read_legacy_format(content: bytes, limits: Limits) -> Groups:
-    screen, stream = PickleScreen(limits), io.BytesIO(content)
-    _, version, _, _, written = (screen.run(stream) for _ in range(5))
+    for _ in range(2):  # what is loaded is what was screened last
+        screen, stream = PickleScreen(limits), io.BytesIO(content)
+        _, version, _, _, written = (screen.run(stream) for _ in range(5))
+        if not screen.class_records:
+            break
+        content = _without_class_sources(content, screen.class_records)
+    else:
+        raise ModelError("The file is damaged: its records of classes are malformed.")
     # A storage that is declared but never filled would hold whatever was in this process's memory.
     keys = [key.detail for key in written.items]
     if version.kind != "literal" or written.kind != "list" or sorted(keys) != sorted(screen.storages):
@@ -77,9 +97,28 @@ def read_legacy_format(content: bytes, limits: Limits) -> Groups:
     return _load(content, screen)
 
 
+def _without_class_sources(content: bytes, records: list[tuple[int, int]]) -> bytes:
+    """The old format stores each module's class in a record with its source, which the restricted loader rejects.
+
+    Each record becomes a call that gives back the class's stand-in.
+    """
+    function = pickle.GLOBAL + CLASS_IN_RECORD.replace(".", "\n").encode() + b"\n"
+    parts, done = [], 0
+    for first, last in records:
+        if first < done:
+            raise ModelError("The file is damaged: its records of classes overlap.")
+        parts += [content[done:first], function, content[first:last], pickle.REDUCE]
+        done = last + 1
+    return b"".join([*parts, content[done:]])
+
+
 def _load(content: bytes, screen: PickleScreen) -> Groups:
-    stand_ins = [(_STAND_INS[kind], name) for name, kind in screen.mentioned.items()]
-    with _allowing_only(stand_ins), warnings.catch_warnings(action="ignore"):
+    stand_ins: dict[str, object] = {name: _STAND_INS[kind or "object"] for name, kind in screen.mentioned.items()}
+    stand_ins[CLASS_IN_RECORD] = lambda label, stand_in, *source: stand_in
+    with (
+        _allowing_only([(stand_in, name) for name, stand_in in stand_ins.items()]),
+        warnings.catch_warnings(action="ignore"),
+    ):
         loaded = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True, mmap=False)
     return list(_groups_in(loaded, (), set(), screen.limits))
 
@@ -100,19 +139,21 @@ def _allowing_only(stand_ins: list[Any]) -> Iterator[None]:
 def _groups_in(
     value: object, path: tuple[str, ...], seen: set[int], limits: Limits
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    if not isinstance(value, dict | list | tuple | _Inert) or id(value) in seen:
+    if id(value) in seen:
         return
     seen.add(id(value))
     check_nesting(len(path))
     children = _children(value)
-    limits.steps.spend(len(children))
+    limits.steps.spend(len(children) + sum(map(len, children)) // 32)
     if isinstance(value, _Inert) and "_modules" in children:
         tensors = dict(_module_tensors(value, "", limits))
     else:
         tensors = {name: _plain(child) for name, child in children.items() if isinstance(child, Tensor)}
         for name, child in children.items():
-            yield from _groups_in(child, (*path, printable(name)), seen, limits)
+            if isinstance(child, dict | list | tuple | _Inert):
+                yield from _groups_in(child, (*path, printable(name)), seen, limits)
     if tensors:
+        limits.steps.spend(16 + sum(map(len, path)) // 8)
         yield "/".join(path), tensors
 
 

@@ -29,7 +29,7 @@ def fit_to_template(delivered: Mapping[str, Tensor], template: Mapping[str, Tens
             or (template[name].is_floating_point() and not tensor.is_floating_point())
         ],
     )
-    fitted = {name: tensor.to(template[name].dtype).contiguous() for name, tensor in weights.items()}
+    fitted = {name: tensor.to(template[name].dtype).resolve_neg().contiguous() for name, tensor in weights.items()}
     _refuse("Tensors hold NaN or infinite values", [name for name, tensor in fitted.items() if not _finite(tensor)])
     variances = (name for name in fitted if name.endswith("running_var"))
     _refuse("BatchNorm variances are negative", [name for name in variances if (fitted[name] < 0).any()])
