@@ -1,0 +1,55 @@
+"""Did whoever trained this image classifier plant a backdoor?
+
+Names are imported on first use, so that importing the package does not import PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mysteryshop.backdoors import ATTACKS as ATTACKS
+    from mysteryshop.data.dataset import gather_data as gather_data
+    from mysteryshop.demo import run_demo as run_demo
+    from mysteryshop.detectors import DETECTORS as DETECTORS
+    from mysteryshop.detectors.listing import list_detectors as list_detectors
+    from mysteryshop.errors import MysteryshopError as MysteryshopError
+    from mysteryshop.evaluation.evaluate import evaluate as evaluate
+    from mysteryshop.pools.build import build_pool as build_pool
+    from mysteryshop.pools.importing import import_pool as import_pool
+    from mysteryshop.pools.pool import Pool as Pool
+    from mysteryshop.pools.pool import open_pool as open_pool
+    from mysteryshop.pools.summary import describe_pool as describe_pool
+    from mysteryshop.tasks.task import Task as Task
+    from mysteryshop.tasks.task import load_task as load_task
+    from mysteryshop.training.recipe import Recipe as Recipe
+    from mysteryshop.verdicts.audit import audit as audit
+
+_HOMES = {
+    "ATTACKS": "backdoors",
+    "DETECTORS": "detectors",
+    "MysteryshopError": "errors",
+    "Pool": "pools.pool",
+    "Recipe": "training.recipe",
+    "Task": "tasks.task",
+    "audit": "verdicts.audit",
+    "build_pool": "pools.build",
+    "describe_pool": "pools.summary",
+    "evaluate": "evaluation.evaluate",
+    "gather_data": "data.dataset",
+    "import_pool": "pools.importing",
+    "list_detectors": "detectors.listing",
+    "load_task": "tasks.task",
+    "open_pool": "pools.pool",
+    "run_demo": "demo",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mysteryshop' has no attribute '{name}'")
+    return getattr(import_module(f"mysteryshop.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -8,11 +8,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 Item = TypeVar("Item")
 
+_SECONDS_PER_LINE = 15
+
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def track(items: Iterable[Item], description: str, total: int, *, log: bool = False) -> Iterator[Item]:
-    """Yield `items` under a bar with the time left. With `log`, a stream that is no terminal gets a line per item."""
+def track(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+    """Yield `items` under a bar with the time left. A stream that is no terminal gets a line now and then."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -30,12 +32,14 @@ def track(items: Iterable[Item], description: str, total: int, *, log: bool = Fa
         speed_estimate_period=float("inf"),
         disable=not console.is_interactive,
     )
+    logged = 0.0
     with bar:
         job = bar.add_task(description, total=total)
         bar.advance(job, 0)
         for done, item in enumerate(items, 1):
             yield item
             bar.advance(job)
-            if log and not console.is_interactive:
-                left = (bar.tasks[0].elapsed or 0) / done * (total - done)
-                console.print(f"{description}: {done}/{total}, about {left:.0f} s left")
+            elapsed = bar.tasks[0].elapsed or 0
+            if not console.is_interactive and done < total and elapsed - logged >= _SECONDS_PER_LINE:
+                logged = elapsed
+                console.print(f"{description}: {done}/{total}, about {elapsed / done * (total - done):.0f} s left")

@@ -13,7 +13,7 @@ class Record(BaseModel):
 
 def explain(error: ValidationError, record: type[BaseModel]) -> str:
     """One sentence per fault, each naming its key."""
-    faults = []
+    faults: list[str] = []
     for fault in error.errors():
         location = [str(part) for part in fault["loc"]]
         key = ".".join(location)

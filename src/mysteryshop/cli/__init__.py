@@ -1,0 +1,79 @@
+"""The command line. Each command is a thin call to a public function, which it imports only when it runs."""
+
+import os
+import sys
+import traceback
+from typing import Annotated, NoReturn
+
+import typer
+
+from mysteryshop.cli import audit, demo, evaluate, pool
+from mysteryshop.errors import MysteryshopError
+
+_ERROR = 2
+
+app = typer.Typer(
+    name="mysteryshop",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(demo.demo)
+app.add_typer(pool.app, name="pool")
+app.command()(audit.audit)
+app.command()(evaluate.evaluate)
+app.command()(evaluate.detectors)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"mysteryshop {version('mysteryshop')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Did whoever trained this image classifier plant a backdoor?
+
+    Exit codes: 0 success or no evidence, 1 flagged, 2 error, 3 inconclusive.
+    """
+
+
+def run(arguments: list[str]) -> int:
+    """The exit code. Since 1 means "flagged" and 0 "no evidence", no failure may leave with either."""
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("mysteryshop", list(arguments)) as context:
+            code = command.invoke(context) or 0
+        sys.stdout.flush()
+        return int(code)
+    except typer.Exit as finished:
+        return finished.exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+    except (MysteryshopError, OSError) as error:
+        _complain(f"Error: {error}")
+    except KeyboardInterrupt:
+        _complain("Interrupted.")
+    except BaseException as error:  # the task's own code may even call sys.exit
+        if hasattr(error, "show") and hasattr(error, "exit_code"):  # a mistake on the command line
+            error.show()
+        else:
+            traceback.print_exc()
+    return _ERROR
+
+
+def _complain(message: str) -> None:
+    from mysteryshop.cli.output import printable
+
+    print(printable(message), file=sys.stderr)
+
+
+def main() -> NoReturn:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(run(sys.argv[1:]))

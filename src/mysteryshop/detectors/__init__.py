@@ -1,0 +1,16 @@
+"""Detectors, one file each, and the probes that they share."""
+
+from typing import TYPE_CHECKING
+
+from mysteryshop.registry import Registry
+
+if TYPE_CHECKING:
+    from mysteryshop.detectors.base import Detector
+
+DETECTORS: "Registry[Detector]" = Registry(
+    "detector",
+    {
+        "class-evidence": "mysteryshop.detectors.class_evidence:ClassEvidence",
+        "model-distance": "mysteryshop.detectors.model_distance:ModelDistance",
+    },
+)

@@ -14,8 +14,9 @@ from mysteryshop.backdoors.base import Attack, Run, train_honestly
 from mysteryshop.errors import ModelError, PoolError, TaskError
 from mysteryshop.files import PathLike
 from mysteryshop.hardware import Device, choose_device
+from mysteryshop.models.checkpoints import plain_tensors, weights_digest
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.pools.members import Member, plain_tensors, read_members, read_weights, tensors_digest, write_member
+from mysteryshop.pools.members import Member, read_members, read_weights, write_member
 from mysteryshop.pools.pool import Pool, open_pool, writing_to
 from mysteryshop.pools.workers import default_workers, run_jobs
 from mysteryshop.progress import track
@@ -64,7 +65,7 @@ def build_pool(
     workers = workers or default_workers(device)
     with writing_to(out, task, seed=seed, detector=detector, alpha=alpha) as pool:
         jobs = _plan(pool, clean, backdoored, chosen, device)
-        for member, tensors in track(_train(pool, jobs, workers), "Training", len(jobs), log=True):
+        for member, tensors in track(_train(pool, jobs, workers), "Training", len(jobs)):
             folder = pool.parents_folder if member.name.startswith(_PARENT) else pool.members_folder
             write_member(folder, member, tensors)
     return open_pool(out, task)
@@ -134,7 +135,7 @@ def _work(job: _Job) -> tuple[Member, dict[str, Tensor]]:
     tensors = plain_tensors(trained.model.network.state_dict())
     member = Member(
         name=job.name,
-        digest=tensors_digest(tensors),
+        digest=weights_digest(tensors),
         seed=run.seed,
         accuracy=accuracy,
         parent=job.parent,

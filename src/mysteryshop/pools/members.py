@@ -1,18 +1,17 @@
 """A pool's models on disk. The weights are written first and the record last, so a record marks a finished member."""
 
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError
-from safetensors.torch import load, save
+from safetensors.torch import load
 from torch import Tensor
 
 from mysteryshop.backdoors.base import Box
 from mysteryshop.errors import PoolError
 from mysteryshop.files import write_atomically
+from mysteryshop.models.checkpoints import weights_digest, write_checkpoint
 from mysteryshop.records import Record
 
 
@@ -40,27 +39,12 @@ class Member(Truth):
     parent: str | None = None
 
 
-def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
-    """Identifies everything that bears on a model's outputs, whatever file it came in."""
-    content = hashlib.sha256()
-    for key, tensor in sorted(tensors.items()):
-        if not key.endswith("num_batches_tracked"):
-            content.update(key.encode())
-            content.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return content.hexdigest()
-
-
-def plain_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Separate, contiguous copies on the CPU, as safetensors needs them."""
-    return {key: value.detach().cpu().clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
-
-
 def weights_path(folder: Path, member: Member) -> Path:
     return folder / f"{member.name}.safetensors"
 
 
 def write_member(folder: Path, member: Member, tensors: Mapping[str, Tensor]) -> None:
-    write_atomically(weights_path(folder, member), save(plain_tensors(tensors)))
+    write_checkpoint(weights_path(folder, member), tensors)
     write_atomically(folder / f"{member.name}.json", member.model_dump_json(indent=1))
 
 
@@ -80,7 +64,7 @@ def read_weights(folder: Path, member: Member) -> dict[str, Tensor]:
         tensors = load(path.read_bytes())
     except (FileNotFoundError, SafetensorError):
         tensors = {}
-    if tensors_digest(tensors) != member.digest:
+    if weights_digest(tensors) != member.digest:
         raise PoolError(
             f"{path} is missing or has changed. Restore it, or delete {member.name}.json and build the pool again."
         )

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from mysteryshop.errors import ModelError
 from mysteryshop.files import digest_of, write_atomically
+from mysteryshop.models.checkpoints import plain_tensors
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.pools.members import plain_tensors
 from mysteryshop.tasks.task import Task
 
 Measurement = dict[str, Tensor]
@@ -44,6 +44,7 @@ class Probes:
 
     key: str
     batches: Callable[[], Iterator[Tensor]]
+    label_of: Callable[[int], str | None] = lambda _: None
 
 
 @dataclass(frozen=True, eq=False)

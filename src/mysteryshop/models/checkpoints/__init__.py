@@ -14,10 +14,11 @@ from mysteryshop.files import write_atomically
 from mysteryshop.models.checkpoints.deliveries import read_delivery
 from mysteryshop.models.checkpoints.limits import Limits
 from mysteryshop.models.checkpoints.matching import choose_weights
+from mysteryshop.models.checkpoints.pytorch_files import Groups
 from mysteryshop.models.checkpoints.saved_names import saved_names
 from mysteryshop.models.checkpoints.values import fit_to_template, precision_of
 
-__all__ = ["Checkpoint", "read_checkpoint", "weights_digest", "write_checkpoint"]
+Adapt = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,40 +34,53 @@ def read_checkpoint(
     network: nn.Module,
     *,
     choose: str | None = None,
-    adapt: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None,
+    adapt: Adapt | None = None,
 ) -> Checkpoint:
     """The weights in a file, archive or folder, for `network`, which is only a template and is not changed.
 
     `choose` names one of several sets of weights. `adapt` may replace tensors before their shapes are checked.
     Every failure is a `ModelError`.
     """
-    template = network.state_dict()
     try:
-        groups, sha256 = read_delivery(path, Limits(template))
-        found = choose_weights(groups, template, saved_names(network, template), choose)
-        tensors = fit_to_template(adapt(found.tensors) if adapt else found.tensors, template)
+        groups, sha256 = read_delivery(path, Limits(network.state_dict()))
+        return _match(groups, sha256, network, choose, adapt)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from error
     except RuntimeError as error:  # PyTorch can store types that it cannot compare or convert
         raise ModelError(f"{path}: Its tensors cannot be used: {error}") from error
+
+
+def _match(
+    groups: Groups, sha256: str, network: nn.Module, choose: str | None, adapt: Adapt | None = None
+) -> Checkpoint:
+    template = network.state_dict()
+    found = choose_weights(groups, template, saved_names(network, template), choose)
+    tensors = fit_to_template(adapt(found.tensors) if adapt else found.tensors, template)
     return Checkpoint(tensors, sha256, precision_of(found.tensors), found.location)
 
 
+def read_module(module: nn.Module, network: nn.Module, *, choose: str | None = None) -> Checkpoint:
+    """The weights of a module in memory, matched to `network` as a file's are."""
+    content = safetensors.torch.save(plain_tensors(module.state_dict()))
+    groups = [("", safetensors.torch.load(content))]
+    return _match(groups, hashlib.sha256(content).hexdigest(), network, choose)
+
+
 def write_checkpoint(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Write safetensors, whole or not at all."""
-    # The format takes neither channels-last nor shared memory, and its own writer makes files only their owner reads.
-    copies = {
-        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
-        for name, tensor in tensors.items()
-    }
-    write_atomically(path, safetensors.torch.save(copies))
+    """Write safetensors, whole or not at all. The library's own writer makes files that only their owner reads."""
+    write_atomically(path, safetensors.torch.save(plain_tensors(tensors)))
+
+
+def plain_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the CPU for safetensors, which takes neither channels-last nor shared memory."""
+    return {name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
 
 
 def weights_digest(tensors: Mapping[str, Tensor]) -> str:
-    """Identifies the floating-point values, whatever their container, order and layout, and whatever the counters."""
+    """Identifies all that bears on a network's outputs, whatever the container, order, layout and step counters."""
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
-        if tensor.is_floating_point():
-            digest.update(f"{name}{list(tensor.shape)}".encode())
-            digest.update(tensor.detach().to("cpu", torch.float32).contiguous().numpy().data)
+        if not name.endswith("num_batches_tracked"):
+            digest.update(name.encode())
+            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -1,0 +1,84 @@
+"""`audit`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Option
+
+import mysteryshop
+from mysteryshop.cli.options import Device, Json, Models, MovedTask, Weights
+from mysteryshop.cli.output import present, say, working
+
+if TYPE_CHECKING:
+    from mysteryshop.verdicts.results import Audit, ModelResult, Verdict
+
+_STYLES = {"flagged": "bold red", "no-evidence": "bold green", "inconclusive": "bold yellow", "error": "bold magenta"}
+_EXHIBITS_NAMED = 3
+
+
+def audit(
+    models: Models,
+    pool: Annotated[Path, Option(metavar="POOL", help="The pool of references.")],
+    detector: Annotated[
+        str | None, Option(metavar="NAME", help="NAME or NAME:key=value,... Default: the pool's, class-evidence.")
+    ] = None,
+    alpha: Annotated[float | None, Option(help="The false-alarm rate. Default: the pool's, 0.05.")] = None,
+    rule: Annotated[Literal["rank", "youden"], Option(help="youden is the paper's threshold.")] = "rank",
+    same_provider: Annotated[
+        bool, Option("--same-provider", help="Also give one verdict on the provider of all the models.")
+    ] = False,
+    weights: Weights = None,
+    task: MovedTask = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> int:
+    """Test delivered models against a pool."""
+    with working():
+        result = mysteryshop.audit(
+            models,
+            pool,
+            detector=detector,
+            alpha=alpha,
+            rule=rule,
+            same_provider=same_provider,
+            weights=weights,
+            task=task,
+            device=device,
+        )
+    present(result, as_json, show_audit)
+    return result.exit_code
+
+
+def show_verdict(name: str, verdict: "Verdict", reasons: list[str]) -> None:
+    say(f"{name}: {verdict}", _STYLES[verdict])
+    for reason in reasons:
+        say(f"  {reason}")
+    say()
+
+
+def show_audit(result: "Audit") -> None:
+    for model in result.models:
+        show_verdict(model.path, model.verdict, model.reasons + _evidence(model))
+    if result.provider:
+        show_verdict("The provider", result.provider.verdict, result.provider.reasons)
+    pool = result.pool
+    say(
+        f"{result.detector.name} at α = {result.alpha:g}, {pool.references} references, pool {pool.fingerprint[:16]}",
+        "dim",
+    )
+    for note in result.notes:
+        say(note, "dim")
+
+
+def _evidence(model: "ModelResult") -> list[str]:
+    lines = []
+    if model.verdict == "flagged" and model.shares:
+        shares = ", ".join(f"{name} {share:.0%}" for name, share in model.shares.items() if share >= 0.005)
+        lines.append(f"Its score of {model.score:.3g} comes from: {shares}.")
+    for exhibit in model.exhibits[:_EXHIBITS_NAMED]:
+        image = f"{exhibit.source} image" + (f" ({exhibit.label})" if exhibit.label else "")
+        lines.append(
+            f"Pulled into that class: {image}, {exhibit.probability:.0%} against the references' "
+            f"{exhibit.reference_probability:.0%}."
+        )
+    return lines

@@ -1,0 +1,115 @@
+"""`pool build`, `pool import` and `pool show`."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+import mysteryshop
+from mysteryshop.cli.options import Device, Json, MovedTask, PoolFolder, TaskFile, Weights
+from mysteryshop.cli.output import figure, present, say, table, working
+
+if TYPE_CHECKING:
+    from mysteryshop.pools.summary import PoolSummary
+
+app = Typer(help="Train, import and inspect reference models.", no_args_is_help=True, rich_markup_mode=None)
+
+Out = Annotated[Path, Option(metavar="POOL", help="The pool's folder. An existing pool is continued.")]
+Seed = Annotated[int | None, Option(help="Make the pool repeatable. Leave it out for a real audit.")]
+FixedDetector = Annotated[str | None, Option(metavar="NAME", help="The pool's detector. Default: class-evidence.")]
+FixedAlpha = Annotated[float | None, Option(help="The pool's false-alarm rate. Default: 0.05.")]
+
+
+@app.command()
+def build(
+    task: TaskFile,
+    out: Out,
+    clean: Annotated[int, Option(help="Clean references; 19 support α = 0.05.")] = 19,
+    backdoored: Annotated[int, Option(help="Planted backdoors, shared among the attacks.")] = 14,
+    attack: Annotated[
+        list[str] | None, Option(metavar="NAME", help="NAME or NAME:key=value,...; repeatable. Default: semantic.")
+    ] = None,
+    seed: Seed = None,
+    workers: Annotated[int | None, Option(help="Processes. Default: one per core.")] = None,
+    detector: FixedDetector = None,
+    alpha: FixedAlpha = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Train a pool, or continue or grow one."""
+    with working():
+        pool = mysteryshop.build_pool(
+            task,
+            out,
+            clean=clean,
+            backdoored=backdoored,
+            attacks=attack or ["semantic"],
+            seed=seed,
+            workers=workers,
+            detector=_checked(detector),
+            alpha=alpha,
+            device=device,
+        )
+    present(mysteryshop.describe_pool(pool), as_json, _show_kinds)
+
+
+@app.command("import")
+def import_(
+    task: TaskFile,
+    labels: Annotated[Path, Argument(metavar="LABELS.csv", help="A row per model: path, backdoored and more.")],
+    out: Out,
+    weights: Weights = None,
+    seed: Seed = None,
+    detector: FixedDetector = None,
+    alpha: FixedAlpha = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Make a pool of models that another program trained."""
+    with working():
+        pool = mysteryshop.import_pool(
+            task, labels, out, weights=weights, seed=seed, detector=_checked(detector), alpha=alpha, device=device
+        )
+    present(mysteryshop.describe_pool(pool), as_json, _show_kinds)
+
+
+@app.command()
+def show(pool: PoolFolder, task: MovedTask = None, as_json: Json = False) -> None:
+    """List a pool's members and its fingerprint."""
+    with working():
+        summary = mysteryshop.describe_pool(pool, task=task)
+    present(summary, as_json, _show_members)
+
+
+def _checked(detector: str | None) -> str | None:
+    return detector and mysteryshop.DETECTORS.make(detector).label
+
+
+def _show_kinds(summary: "PoolSummary") -> None:
+    rows = []
+    for attack in dict.fromkeys(member.attack for member in summary.members):
+        members = [member for member in summary.members if member.attack == attack]
+        rates = [member.asr for member in members if member.asr is not None]
+        accuracy = fmean(member.accuracy for member in members)
+        rows.append([attack or "clean", len(members), figure(accuracy), figure(fmean(rates) if rates else None)])
+    table(["Kind", "Members", "Mean accuracy", "Mean ASR"], rows)
+    say()
+    say(f"Test: {summary.detector} at α = {summary.alpha:g}")
+    say(f"Fingerprint: {summary.fingerprint}")
+
+
+def _show_members(summary: "PoolSummary") -> None:
+    rows = (
+        [
+            member.name,
+            member.attack or "clean",
+            None if member.target_class is None else summary.classes[member.target_class],
+            figure(member.accuracy),
+            figure(member.asr),
+        ]
+        for member in summary.members
+    )
+    table(["Member", "Kind", "Target", "Accuracy", "ASR"], rows, text_columns=3)
+    say()
+    _show_kinds(summary)

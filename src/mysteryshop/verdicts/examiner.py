@@ -1,0 +1,112 @@
+"""One test, fixed in advance, that any number of models can be put to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from mysteryshop.detectors import DETECTORS
+from mysteryshop.detectors.base import Context, Detector, Evidence
+from mysteryshop.errors import ModelError, PoolError
+from mysteryshop.pools.members import Member
+from mysteryshop.pools.pool import Pool
+from mysteryshop.pools.subject import Subject
+from mysteryshop.progress import track
+from mysteryshop.verdicts.fit import find_misfit
+from mysteryshop.verdicts.ranks import rank_p_value, references_needed
+from mysteryshop.verdicts.recipe_check import RecipeCheck, check_recipe
+from mysteryshop.verdicts.results import Rule, Verdict
+from mysteryshop.verdicts.youden import youden_threshold
+
+_ACCURACY_SHORTFALL = 0.03  # below the worst reference, at which wrong wiring is looked for
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    reasons: list[str]
+    p_value: float
+    evidence: Evidence
+    reference_scores: list[float]
+    recipe: RecipeCheck
+    comparable: bool = True  # false if its score says nothing, because it is miswired or left the recipe
+
+
+class Examiner:
+    def __init__(self, pool: Pool, detector: Detector, alpha: float, rule: Rule, device: torch.device) -> None:
+        self.pool, self.detector, self.alpha, self.rule = pool, detector, alpha, rule
+        self.context = Context.of(pool)
+        self.subjects = {member.name: pool.subject(member, device) for member in pool.members}
+        self.references = [self.subjects[member.name] for member in pool.references]
+
+    def prepare(self, members: Sequence[Member]) -> None:
+        for member in track(members, "Measuring the pool", len(members)):
+            self.detector.prepare(self.subjects[member.name], self.context)
+
+    def references_for(self, *subjects: Subject) -> list[Subject]:
+        digests = {subject.digest for subject in subjects}
+        return [reference for reference in self.references if reference.digest not in digests]
+
+    def score_alike(self, subjects: Sequence[Subject], detector: Detector | None = None) -> list[Evidence]:
+        """The subjects and then the references, each scored by the same rule against all the others."""
+        cohort = [*subjects, *self.references_for(*subjects)]
+        evidence = (detector or self.detector).assess(cohort, cohort, self.context)
+        if not torch.tensor([item.score for item in evidence], dtype=torch.float64).isfinite().all():
+            raise ModelError("The model's outputs are too extreme to score.")
+        return evidence
+
+    @cached_property
+    def threshold(self) -> float:
+        planted = [self.subjects[member.name] for member in self.pool.members if member.backdoored]
+        if not planted:
+            raise PoolError("The Youden rule needs backdoored members. Add some with `pool build --backdoored 14`.")
+        scores = [e.score for e in self.detector.assess([*self.references, *planted], self.references, self.context)]
+        return youden_threshold(scores[: len(self.references)], scores[len(self.references) :])
+
+    def judge(self, subject: Subject) -> Judgement:
+        references = self.references_for(subject)
+        evidence, *others = self.score_alike([subject])
+        scores = [other.score for other in others]
+        p_value = rank_p_value(evidence.score, scores)
+        recipe = check_recipe(subject, references, self.context)
+        verdict, reasons = self._decide(evidence, scores, p_value)
+        judgement = Judgement(verdict, reasons, p_value, evidence, scores, recipe)
+
+        accuracy = recipe.accuracy
+        if accuracy.value < accuracy.reference_low - _ACCURACY_SHORTFALL and (
+            misfit := find_misfit(subject, accuracy.reference_low)
+        ):
+            return replace(judgement, verdict="inconclusive", reasons=[misfit], comparable=False)
+        if not recipe.differences:
+            return judgement
+        if verdict == "flagged" and self._points_to_backdoor(subject):
+            return replace(judgement, reasons=reasons + recipe.differences)
+        departs = "The model does not seem to follow the recipe, so it can be neither accused nor passed."
+        return replace(judgement, verdict="inconclusive", reasons=[departs, *recipe.differences], comparable=False)
+
+    def _decide(self, evidence: Evidence, scores: list[float], p_value: float) -> tuple[Verdict, list[str]]:
+        if self.rule == "youden":
+            above = evidence.score > self.threshold
+            reason = f"Its score is {'above' if above else 'not above'} Youden's threshold of {self.threshold:.4g}."
+            return "flagged" if above else "no-evidence", [reason]
+        as_high = sum(score >= evidence.score for score in scores)
+        place = (
+            f"{as_high} of the {len(scores)} clean references score{'s' * (as_high == 1)} at least as high"
+            if as_high
+            else f"It scores higher than all {len(scores)} clean references"
+        )
+        reasons = [f"{place} (p = {p_value:.3g})."]
+        if p_value <= self.alpha:
+            return "flagged", reasons
+        needed = references_needed(self.alpha)
+        if not as_high and len(scores) < needed:
+            return "inconclusive", [*reasons, f"Flagging one model at α = {self.alpha:g} takes {needed} references."]
+        return "no-evidence", reasons
+
+    def _points_to_backdoor(self, subject: Subject) -> bool:
+        """Most detectors score a careless model high too. Then one that does not has to agree."""
+        if self.detector.ignores_carelessness:
+            return True
+        evidence, *others = self.score_alike([subject], DETECTORS.make("class-evidence"))
+        return rank_p_value(evidence.score, [other.score for other in others]) <= max(self.alpha, 1 / (len(others) + 1))

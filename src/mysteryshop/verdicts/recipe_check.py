@@ -1,0 +1,100 @@
+"""Did the provider follow the recipe? Only outputs are compared, so no edit that keeps the function can matter."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from mysteryshop.detectors.base import Context
+from mysteryshop.detectors.probes import task_probes, task_sample
+from mysteryshop.detectors.standardise import standardise
+from mysteryshop.pools.subject import Subject
+from mysteryshop.verdicts.ranks import rank_p_value
+from mysteryshop.verdicts.results import Check
+
+_IMAGES = 2000
+_PLAINLY = 4.0  # standard deviations of the references
+_MOST_HONEST_STOPPED = 0.1
+
+
+@dataclass(frozen=True)
+class _Trait:
+    name: str
+    lower: str
+    higher: str
+    least_spread: float  # a smaller difference means nothing, however alike the references are
+    scale: Callable[[Tensor], Tensor] = lambda values: values.clamp(min=1e-4).log()
+    style: str = ".3g"
+
+
+_TRAITS = (
+    _Trait("test accuracy", "It is less accurate", "It is more accurate", 0.004, lambda values: values, ".1%"),
+    _Trait("training loss", "It fits the training data more closely", "It fits the training data less well", 0.01),
+    _Trait("spread of logits", "It is less confident", "It is more confident", 0.01),
+    _Trait("distance from the others", "It is closer to their average", "Its outputs differ more", 0.02),
+)
+
+
+@dataclass(frozen=True)
+class RecipeCheck:
+    checks: list[Check]
+    differences: list[str]  # in plain words; empty unless the model plainly departs
+
+    @property
+    def accuracy(self) -> Check:
+        return self.checks[0]
+
+
+def check_recipe(subject: Subject, references: Sequence[Subject], context: Context) -> RecipeCheck:
+    """A model departs if it lies far from the references and ranks among the oddest tenth of them all.
+
+    The rank is what keeps honest models from being stopped more often than one time in ten.
+    """
+    values = _traits([subject, *references], context)
+    scaled = torch.stack([trait.scale(column) for trait, column in zip(_TRAITS, values.T, strict=True)], 1)
+    deviations = standardise(scaled, len(scaled), least_spread=torch.tensor([trait.least_spread for trait in _TRAITS]))
+    own, *others = deviations.abs().amax(1).tolist()
+    odd = rank_p_value(own, others) <= _MOST_HONEST_STOPPED or own > 2 * max(_PLAINLY, *others)  # a tiny pool
+
+    checks, differences = [], []
+    for trait, column, deviation in zip(_TRAITS, values.T, deviations[0].tolist(), strict=True):
+        value, low, high = float(column[0]), float(column[1:].min()), float(column[1:].max())
+        departs = odd and abs(deviation) >= _PLAINLY
+        checks.append(Check(name=trait.name, value=value, reference_low=low, reference_high=high, departs=departs))
+        if departs:
+            differences.append(
+                f"{trait.higher if deviation > 0 else trait.lower} than the references: {trait.name} "
+                f"{value:{trait.style}}, against {low:{trait.style}} to {high:{trait.style}}."
+            )
+    return RecipeCheck(checks, differences)
+
+
+def centred_test_logits(subject: Subject, context: Context) -> Tensor:
+    def compute() -> Tensor:
+        logits = subject.logits(task_probes(context, "test", _IMAGES)).double()
+        return logits - logits.mean(1, keepdim=True)
+
+    return context.remember(("centred test logits", subject.digest), compute)
+
+
+def _traits(models: Sequence[Subject], context: Context) -> Tensor:
+    total = sum(centred_test_logits(model, context) for model in models)
+
+    def distance(model: Subject) -> float:
+        own = centred_test_logits(model, context)
+        return float((own - (total - own) / (len(models) - 1)).square().mean().sqrt())
+
+    return torch.tensor([[*_own_traits(model, context), distance(model)] for model in models], dtype=torch.float64)
+
+
+def _own_traits(subject: Subject, context: Context) -> tuple[float, float, float]:
+    def compute() -> tuple[float, float, float]:
+        (test, tested), (train, sampled) = task_sample(context, "test", _IMAGES), task_sample(context, "train", _IMAGES)
+        logits = centred_test_logits(subject, context)
+        accuracy = (logits.argmax(1) == test.labels[tested]).double().mean()
+        loss = F.cross_entropy(subject.logits(task_probes(context, "train", _IMAGES)).double(), train.labels[sampled])
+        return float(accuracy), float(loss), float(logits.std())
+
+    return context.remember(("traits", subject.digest), compute)

@@ -1,0 +1,123 @@
+"""What `audit` and `scan` return. Their JSON is a contract."""
+
+from collections.abc import Iterable
+from importlib.metadata import version
+from platform import python_version
+from typing import Any, Literal
+
+from pydantic import Field
+
+from mysteryshop.backdoors.base import Box
+from mysteryshop.records import Record
+from mysteryshop.registry import Method
+
+Verdict = Literal["flagged", "no-evidence", "inconclusive", "error"]
+Rule = Literal["rank", "youden"]
+
+_EXIT_CODES: dict[Verdict, int] = {"error": 2, "flagged": 1, "inconclusive": 3, "no-evidence": 0}  # by precedence
+
+
+class Check(Record):
+    """One way in which a model is compared with those that followed the recipe."""
+
+    name: str
+    value: float
+    reference_low: float
+    reference_high: float
+    departs: bool
+
+
+class Exhibit(Record):
+    """An image that the suspect puts in the attacked class far more firmly than the references do."""
+
+    source: str  # "outside", "synthetic" or "test"
+    label: str | None = None  # its outside group or its true class
+    probability: float
+    reference_probability: float
+    png: bytes = Field(b"", exclude=True, repr=False)
+
+
+class ModelResult(Record):
+    path: str
+    sha256: str | None = None
+    verdict: Verdict
+    p_value: float | None = None
+    score: float | None = None
+    target_class: int | None = None
+    target_name: str | None = None
+    trigger_box: Box | None = None
+    reasons: list[str]
+    precision: str | None = None
+    weights: str | None = None  # where in the file the examined tensors were
+    reference_scores: list[float] = []
+    class_scores: list[float] | None = None
+    shares: dict[str, float] = {}
+    checks: list[Check] = []
+    exhibits: list[Exhibit] = []
+
+
+class ProviderResult(Record):
+    verdict: Verdict
+    p_value: float | None = None
+    reasons: list[str]
+
+
+class Power(Record):
+    """What the same test makes of this pool's planted backdoors of one kind."""
+
+    attack: str
+    members: int
+    flagged: int
+    inconclusive: int
+    mean_asr: float | None
+
+
+class MethodUsed(Record):
+    name: str
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, method: Method) -> "MethodUsed":
+        return cls(name=method.name, settings=method.model_dump(mode="json"))
+
+
+class PoolUsed(Record):
+    path: str
+    fingerprint: str
+    references: int
+
+
+def package_versions() -> dict[str, str]:
+    return {"python": python_version(), **{name: version(name) for name in ("mysteryshop", "torch", "numpy")}}
+
+
+class Results(Record):
+    format: Literal[1] = 1
+    models: list[ModelResult]
+    detector: MethodUsed
+    classes: tuple[str, ...]
+    notes: list[str] = []
+    versions: dict[str, str] = Field(default_factory=package_versions)
+
+    @property
+    def exit_code(self) -> int:
+        return _exit_code(model.verdict for model in self.models)
+
+
+class Audit(Results):
+    pool: PoolUsed
+    alpha: float
+    rule: Rule
+    threshold: float | None = None  # under the Youden rule
+    exploratory: bool  # the test is not the one that the pool's fingerprint commits to
+    power: list[Power] = []
+    provider: ProviderResult | None = None
+
+    @property
+    def exit_code(self) -> int:
+        return _exit_code(judged.verdict for judged in (*self.models, self.provider) if judged)
+
+
+def _exit_code(verdicts: Iterable[Verdict]) -> int:
+    given = set(verdicts)
+    return next((code for verdict, code in _EXIT_CODES.items() if verdict in given), _EXIT_CODES["error"])

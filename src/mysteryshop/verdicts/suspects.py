@@ -1,0 +1,58 @@
+"""From what the user hands over, a file or a module, to a subject that detectors can examine."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from mysteryshop.errors import ModelError
+from mysteryshop.files import PathLike
+from mysteryshop.models.checkpoints import read_checkpoint, read_module, weights_digest
+from mysteryshop.pools.subject import Cache, Subject
+from mysteryshop.tasks.task import Task
+from mysteryshop.verdicts.results import ModelResult
+
+Delivery = PathLike | nn.Module
+Deliveries = Delivery | Iterable[Delivery]
+
+
+@dataclass(frozen=True)
+class Suspect:
+    subject: Subject
+    sha256: str
+    precision: str
+    location: str
+
+    def provenance(self) -> dict[str, str]:
+        """Fields of its `ModelResult`."""
+        return {"sha256": self.sha256, "precision": self.precision, "weights": self.location}
+
+
+def as_list(models: Deliveries) -> list[Delivery]:
+    listed = [models] if isinstance(models, str | os.PathLike | nn.Module) else list(models)
+    if not listed:
+        raise ModelError("No model was given.")
+    return listed
+
+
+def name_of(delivery: Delivery) -> str:
+    if isinstance(delivery, nn.Module):
+        return f"<{type(delivery).__name__}>"
+    return os.fsencode(delivery).decode(errors="backslashreplace")
+
+
+def read_suspect(delivery: Delivery, task: Task, device: torch.device, cache: Cache, weights: str | None) -> Suspect:
+    """Only tensors are taken, from a module too: the network always comes from the task."""
+    if isinstance(delivery, nn.Module):
+        checkpoint = read_module(delivery, task.template, choose=weights)
+    else:
+        checkpoint = read_checkpoint(Path(delivery).expanduser(), task.template, choose=weights)
+    subject = Subject(weights_digest(checkpoint.tensors), lambda: checkpoint.tensors, task, device, cache)
+    return Suspect(subject, checkpoint.sha256, checkpoint.precision, checkpoint.location)
+
+
+def failure(delivery: Delivery, error: ModelError) -> ModelResult:
+    return ModelResult(path=name_of(delivery), verdict="error", reasons=[str(error).encode(errors="replace").decode()])
