@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from mysteryshop.detectors.listing import list_detectors as list_detectors
     from mysteryshop.errors import MysteryshopError as MysteryshopError
     from mysteryshop.evaluation.evaluate import evaluate as evaluate
+    from mysteryshop.orders.init import init_task as init_task
+    from mysteryshop.orders.order import write_order as write_order
     from mysteryshop.pools.build import build_pool as build_pool
     from mysteryshop.pools.importing import import_pool as import_pool
     from mysteryshop.pools.pool import Pool as Pool
@@ -37,10 +39,12 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "gather_data": "data.dataset",
     "import_pool": "pools.importing",
+    "init_task": "orders.init",
     "list_detectors": "detectors.listing",
     "load_task": "tasks.task",
     "open_pool": "pools.pool",
     "run_demo": "demo",
+    "write_order": "orders.order",
 }
 __all__ = list(_HOMES)
 

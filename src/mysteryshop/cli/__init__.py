@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from mysteryshop.cli import audit, demo, evaluate, pool
+from mysteryshop.cli import audit, demo, evaluate, orders, pool
 from mysteryshop.errors import MysteryshopError
 
 _ERROR = 2
@@ -20,6 +20,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(demo.demo)
+app.command()(orders.init)
+app.command()(orders.order)
 app.add_typer(pool.app, name="pool")
 app.command()(audit.audit)
 app.command()(evaluate.evaluate)
@@ -75,5 +77,10 @@ def _complain(message: str) -> None:
 
 
 def main() -> NoReturn:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(run(sys.argv[1:]))
+    try:
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        code = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BaseException:
+        os._exit(_ERROR)  # a stream is closed or on a full disk, and Python would leave with a code of its own
+    sys.exit(code)

@@ -23,8 +23,11 @@ class Wiring:
     channels_last: bool
 
 
-class Classifier(nn.Module):
-    """Owns the normalisation, so that no attack or detector handles it. `network` is the task's own module."""
+class NormalisedNetwork(nn.Module):
+    """Owns the normalisation, so that no attack or detector handles it. `network` is the task's own module.
+
+    An order's script carries this class, so it holds only what training needs.
+    """
 
     mean: Tensor
     std: Tensor
@@ -42,18 +45,6 @@ class Classifier(nn.Module):
         if wiring.channels_last:
             _lay_out_channels_last(network)
 
-    @property
-    def device(self) -> torch.device:
-        return self.mean.device
-
-    @property
-    def head(self) -> nn.Linear:
-        if self.wiring.head is None:
-            raise Unsupported("This method needs a network whose logits come from a last linear layer.")
-        head = self.network.get_submodule(self.wiring.head)
-        assert isinstance(head, nn.Linear)
-        return head
-
     def forward(self, images: Tensor) -> Tensor:
         if self._normalises:
             images = (images - self.mean) / self.std
@@ -65,6 +56,22 @@ class Classifier(nn.Module):
         assert softmax.logits is not None
         logits: Tensor = softmax.logits
         return logits.flatten(1)
+
+
+class Classifier(NormalisedNetwork):
+    """A network as attacks and detectors see it."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    @property
+    def head(self) -> nn.Linear:
+        if self.wiring.head is None:
+            raise Unsupported("This method needs a network whose logits come from a last linear layer.")
+        head = self.network.get_submodule(self.wiring.head)
+        assert isinstance(head, nn.Linear)
+        return head
 
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Features are what enters the last linear layer."""

@@ -1,0 +1,115 @@
+"""The code in an order: the architecture, the training script, and the packages that they need."""
+
+import ast
+import json
+import keyword
+import sys
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import packages_distributions, version
+from itertools import count
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from mysteryshop.errors import TaskError
+from mysteryshop.models.architectures import BUILT_IN, source_files
+from mysteryshop.models.architectures.libraries import LIBRARIES
+from mysteryshop.orders import script
+from mysteryshop.orders.discretion import Discretion
+from mysteryshop.orders.inlining import standalone_source
+from mysteryshop.orders.own_files import carry
+from mysteryshop.tasks.task import Task
+
+_TRANSFORMERS_FOLDER = "architecture"
+
+
+@dataclass(frozen=True)
+class Code:
+    """`files` are by their paths in the order. `function` in `module` makes the network."""
+
+    files: dict[str, bytes]
+    module: str
+    function: str
+
+
+def architecture_code(task: Task, discretion: Discretion) -> Code:
+    name = task.architecture
+    if not isinstance(name, str):
+        raise TaskError("An order needs the architecture's source. Put it in a file, and name it 'file.py:function'.")
+    shape, classes = task.data.shape, len(task.classes)
+    library, _, model = name.partition(":")
+    files = {}
+    make: Callable[..., object]
+    if name in BUILT_IN:
+        make = BUILT_IN[name]
+        imports, arguments = "", f"{shape}, {classes}"
+    elif library in LIBRARIES:
+        if library == "transformers":  # its name may be a path on this machine
+            model = _TRANSFORMERS_FOLDER
+            files[f"{model}/config.json"] = _transformers_config(task.template, discretion)
+        elif model.startswith("local-dir:"):
+            raise TaskError(f"An order cannot carry '{name}'. Give timm's own name for the model.")
+        discretion.check(model, "The architecture's name")
+        make = LIBRARIES[library]
+        imports = f"import {library}\nfrom pathlib import Path"
+        arguments = f"{library}, {model!r}, {shape}, {classes}, Path(__file__).parent"
+    else:
+        file, _, function = name.rpartition(":")
+        return _own_architecture(task.folder / file, function, discretion)
+    source = standalone_source(make, f"{imports}\ndef build_model(): return {make.__name__}({arguments})")
+    return Code({"model.py": source.encode(), **files}, "model", "build_model")
+
+
+def generated_script(architecture: Code) -> dict[str, bytes]:
+    alias = "" if architecture.function == "build_model" else " as build_model"
+    ending = f"from {architecture.module} import {architecture.function}{alias}\n"
+    ending += "if __name__ == '__main__': main(build_model)"
+    return {_free_name("train", architecture.files): standalone_source(script.main, ending).encode()}
+
+
+def requirements(files: Mapping[str, bytes]) -> str:
+    """What the files import. A model library is pinned, because its tensor names change between versions."""
+    local = {PurePosixPath(name).parts[0].removesuffix(".py") for name in files}
+    imported = {module for name, content in files.items() if name.endswith(".py") for module in _imports(content)}
+    lines = {"torch>=" + ".".join(version("torch").split(".")[:2])}
+    for module in imported - local - sys.stdlib_module_names - {"torch"}:
+        package = _installed_packages().get(module, [module])[0]
+        lines.add(f"{package}=={version(package).partition('+')[0]}" if _is_pinned(module) else package.lower())
+    return "".join(f"{line}\n" for line in sorted(lines))
+
+
+def _is_pinned(module: str) -> bool:
+    return module in LIBRARIES and module in _installed_packages()
+
+
+_installed_packages = cache(packages_distributions)
+
+
+def _imports(source: bytes) -> Iterator[str]:
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _own_architecture(file: Path, function: str, discretion: Discretion) -> Code:
+    name = file.name
+    if not file.stem.isidentifier() or keyword.iskeyword(file.stem) or discretion.giveaway(name):
+        name = _free_name("model", {path.relative_to(file.parent).as_posix() for path in source_files(file)})
+    return Code(carry(file, discretion, rename=name), name.removesuffix(".py"), function)
+
+
+def _transformers_config(network: Any, discretion: Discretion) -> bytes:
+    config = json.loads(network.config.to_json_string())
+    for key in ("_name_or_path", "id2label", "label2id"):
+        config.pop(key, None)
+    text = json.dumps(config, indent=2) + "\n"
+    discretion.check(text, "The architecture's config.json")
+    return text.encode()
+
+
+def _free_name(stem: str, taken: Container[str]) -> str:
+    names = (f"{stem}{number if number > 1 else ''}.py" for number in count(1))
+    return next(name for name in names if name not in taken)

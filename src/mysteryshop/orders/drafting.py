@@ -1,0 +1,101 @@
+"""The text of a new task file, with a recipe that suits its data and network."""
+
+import math
+import re
+
+import torch
+from torch import nn
+
+from mysteryshop.data.images import Images
+from mysteryshop.data.spec import DataSpec
+from mysteryshop.errors import TaskError
+from mysteryshop.training.loop import steps_per_epoch
+
+_FEWEST_EPOCHS, _MOST_EPOCHS, _WANTED_STEPS = 10, 30, 300
+_IMAGES_MEASURED = 200
+
+Value = str | bool | int | float | list[int] | list[float] | None
+Row = tuple[str, Value, str]  # key, value, comment; a key without a value is left out
+
+_HEADING = """\
+# The job that you order, and that your own reference models repeat. Paths are relative to this file.
+# Settle it before `mysteryshop order` and `mysteryshop pool build`: both must see the same task.
+"""
+_OUTSIDE_HINT = '# outside = "other-images"  # a folder per group of images from outside the task; sharpens the audit\n'
+_START_HINT = '# start_from = "weights.safetensors"  # to order a fine-tuning\n'
+_ADVERSARIAL_HINT = """\
+# [recipe.adversarial]  # L-infinity PGD training, in units of [0, 1] pixels
+# epsilon = 0.0157
+# steps = 3
+# step_size = 0.0078
+"""
+
+
+def draft_task(spec: DataSpec, architecture: str, network: nn.Module, train: Images, count: int) -> str:
+    """`count` images like those of `train` will be trained on."""
+    sample = train.floats(slice(None, None, math.ceil(len(train) / _IMAGES_MEASURED)))
+    std, mean = torch.std_mean(sample, dim=(0, 2, 3), correction=0)
+    data: list[Row] = [
+        ("train", spec.train, "goes to the provider"),
+        ("test", spec.test, "stays with you"),
+        ("label", spec.label, ""),
+        ("size", list(train.shape[1:]), "height and width; smaller images train faster"),
+        ("outside", spec.outside, "groups of images from outside the task; they stay with you"),
+        ("outside_label", spec.outside_label, ""),
+    ]
+    model: list[Row] = [
+        ("architecture", architecture, "built in, file.py:function, timm:NAME, torchvision:NAME or transformers:NAME"),
+        ("mean", [round(value, 3) for value in mean.tolist()], "of [0, 1] pixels, measured on your images"),
+        ("std", [round(max(value, 0.01), 3) for value in std.tolist()], ""),
+    ]
+    return "\n".join(
+        [
+            _HEADING,
+            _table("data", data) + ("" if spec.outside else _OUTSIDE_HINT),
+            _table("model", model) + _START_HINT,
+            _table("recipe", _recipe(network, count, min(train.shape[1:]))),
+            _ADVERSARIAL_HINT,
+        ]
+    )
+
+
+def _recipe(network: nn.Module, count: int, side: int) -> list[Row]:
+    batch_size = 128 if count >= 8000 and side <= 64 else 64 if count >= 2000 else 32
+    epochs = min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, math.ceil(_WANTED_STEPS / steps_per_epoch(count, batch_size))))
+    optimizer: list[Row]
+    if any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules()):
+        optimizer = [
+            ("optimizer", "sgd", "sgd, adam or adamw; momentum and nesterov are for sgd only"),
+            ("learning_rate", 0.1 if batch_size == 128 else 0.05, ""),
+            ("momentum", 0.9, ""),
+            ("nesterov", True, ""),
+            ("weight_decay", 5e-4, ""),
+        ]
+    else:
+        optimizer = [
+            ("optimizer", "adamw", "sgd, adam or adamw; without BatchNorm, sgd needs careful tuning"),
+            ("learning_rate", 1e-3, ""),
+            ("weight_decay", 0.05, ""),
+        ]
+    return [
+        ("epochs", epochs, "the time for a pool grows in proportion"),
+        ("batch_size", batch_size, ""),
+        *optimizer,
+        ("schedule", "cosine", "or constant"),
+        ("warmup", 0.15, "the share of steps over which the rate first rises"),
+        ("crop_padding", side // 16, "a random crop after padding with black"),
+        ("flip", False, "set true if a mirror image keeps its class: photos, but not digits or signs"),
+    ]
+
+
+def _table(name: str, rows: list[Row]) -> str:
+    lines = (f"{key} = {_toml(value)}{note and '  # ' + note}\n" for key, value, note in rows if value is not None)
+    return f"[{name}]\n{''.join(lines)}"
+
+
+def _toml(value: Value) -> str:
+    if not isinstance(value, str):
+        return str(value).lower()
+    if re.search("[\ud800-\udfff]", value):
+        raise TaskError(f"{value!a} is not valid Unicode, so a task file cannot name it. Rename it.")
+    return '"' + re.sub(r'["\\\x00-\x1f\x7f]', lambda match: f"\\u{ord(match[0]):04x}", value) + '"'

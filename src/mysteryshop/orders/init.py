@@ -1,0 +1,149 @@
+"""From images as the user has them to a task file."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from mysteryshop.data.dataset import _assemble, read_dataset
+from mysteryshop.data.decoding import MIXED_SIDE, common_size
+from mysteryshop.data.sources import find_source
+from mysteryshop.data.spec import DataSpec
+from mysteryshop.data.splits import Request, Source
+from mysteryshop.errors import DataError, TaskError
+from mysteryshop.files import PathLike
+from mysteryshop.hardware import Device, choose_device
+from mysteryshop.models.architectures import build_network
+from mysteryshop.orders.drafting import draft_task
+from mysteryshop.orders.splitting import choose_test_images, image_digests, write_split
+from mysteryshop.orders.timing import Estimate, estimate_pool
+from mysteryshop.records import Record, explain
+from mysteryshop.tasks.task import Task, load_task
+
+_CLASSES_NAMED = 5
+
+
+class NewTask(Record):
+    format: int = 1
+    path: str
+    split: str | None  # the archive that holds the split, if one had to be made
+    classes: tuple[str, ...]
+    shape: tuple[int, int, int]  # channels, height, width
+    train_images: int
+    test_images: int
+    estimate: Estimate
+    notes: list[str]
+
+
+def init_task(
+    data: PathLike,
+    out: PathLike = "task.toml",
+    *,
+    architecture: str = "small-cnn",
+    outside: PathLike | None = None,
+    size: int | Sequence[int] | None = None,
+    label: str | None = None,
+    outside_label: str | None = None,
+    device: Device = None,
+) -> NewTask:
+    """Write a task file for `data`, and time its recipe. Data without a test split gets one, in a copy beside `out`."""
+    path, device = Path(out).expanduser(), choose_device(device)
+    _refuse_existing(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    folder = path.parent.resolve()
+    written = _seen_from(folder, data)
+    settings = {"train": written, "test": written, "label": label, "size": size, "outside_label": outside_label}
+    try:
+        spec = DataSpec.model_validate(settings | {"outside": outside and _seen_from(folder, outside)})
+    except ValidationError as error:
+        raise TaskError(explain(error, DataSpec)) from None
+
+    notes = []
+    unsplit = _unsplit_source(written, folder, label)
+    if size is None:
+        found = common_size(unsplit or find_source(written, folder, Request("train", label)))
+        height, width = (max(1, round(side * min(1, MIXED_SIDE / max(found)))) for side in found)
+        spec = spec.model_copy(update={"size": (height, width)})
+        if (height, width) != found:
+            notes.append(f"The images are reduced from {found[0]}×{found[1]}. Choose another size with --size.")
+    images = _assemble(None, unsplit, None, spec).test if unsplit else read_dataset(spec, folder).train
+    assert images is not None
+    architecture = _architecture_seen_from(folder, architecture)
+    network = build_network(architecture, images.shape, len(images.classes), folder)
+
+    split, count = None, len(images)
+    with ExitStack() as undo:
+        if unsplit:
+            split, is_test = path.with_name(f"{path.stem}-split.npz"), choose_test_images(images)
+            _refuse_existing(split)
+            write_split(split, images, is_test)
+            undo.callback(split.unlink)
+            name, count = _seen_from(folder, split), int((~is_test).sum())
+            spec = spec.model_copy(update={"train": name, "test": name, "label": None})
+        with path.open("x", encoding="utf-8") as file:
+            undo.callback(path.unlink)
+            file.write(draft_task(spec, architecture, network, images, count))
+        task = load_task(path)
+        estimate = estimate_pool(task, device)
+        undo.pop_all()
+    return NewTask(
+        path=str(path),
+        split=split and str(split),
+        classes=task.classes,
+        shape=task.data.shape,
+        train_images=count,
+        test_images=len(task.data.test),
+        estimate=estimate,
+        notes=notes + _weaknesses(task),
+    )
+
+
+def _refuse_existing(path: Path) -> None:
+    if os.path.lexists(path):
+        raise TaskError(f"{path} already exists, and is never overwritten. Remove it, or choose another --out.")
+
+
+def _unsplit_source(written: str, folder: Path, label: str | None) -> Source | None:
+    """None if there are several splits, or if nothing can be read, which reading the splits will then explain."""
+    with suppress(DataError):
+        source = find_source(written, folder, Request("any", label))
+        if source.split:
+            return source
+    return None
+
+
+def _seen_from(folder: Path, given: PathLike) -> str:
+    """A path from the command line, as a task file in `folder` writes it."""
+    text = os.fspath(given)
+    if text.startswith("hf:"):
+        return f"hf:./{_seen_from(folder, text[3:])}" if text[3:].startswith(".") else text
+    path = Path(text).expanduser()
+    path = path.parent.resolve() / path.name  # a link keeps its own name, which may be what tells the format
+    with suppress(ValueError):  # on another drive
+        path = Path(os.path.relpath(path, folder))
+    return f"./{path.as_posix()}" if path.as_posix().startswith(("~", "hf:")) else path.as_posix()
+
+
+def _architecture_seen_from(folder: Path, name: str) -> str:
+    start, _, end = name.rpartition(":")
+    if start.endswith(".py"):
+        return f"{_seen_from(folder, start)}:{end}"
+    if start == "transformers" and Path(end).is_dir():
+        return f"{start}:{_seen_from(folder, end)}"
+    return name
+
+
+def _weaknesses(task: Task) -> list[str]:
+    train, test = task.training()[0], task.data.test
+    notes = []
+    for name, images in (("training", train), ("test", test)):
+        present = set(images.labels.tolist())
+        if absent := [repr(label) for index, label in enumerate(task.classes) if index not in present]:
+            more = ", ..." if len(absent) > _CLASSES_NAMED else "."
+            notes.append(f"{len(absent)} class(es) have no {name} images: {', '.join(absent[:_CLASSES_NAMED])}{more}")
+    sent = set(image_digests(train))
+    if shared := sum(digest in sent for digest in image_digests(test)):
+        notes.append(f"{shared} test image(s) are also training images, so the provider will have them.")
+    return notes
