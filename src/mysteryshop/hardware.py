@@ -18,7 +18,7 @@ def choose_device(device: Device = None) -> torch.device:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise TaskError(f"The device '{device}' cannot be used: {str(error).splitlines()[0]}") from None
 
 

@@ -15,24 +15,25 @@ from mysteryshop.detectors.probes import adversarial_probes, own_probes, random_
 from mysteryshop.pools.subject import Probes, Subject
 
 ProbeSet = Literal["train", "test", "random", "adversarial", "inverted"]
-Distance = Literal["ce", "kl", "cos", "cosl", "label"]
+Distance = Literal["ce", "kl", "cos", "cosl", "cosl-centred", "label"]
 Aggregate = Literal["mean", "median", "std", "max"]
 
 _RANDOM_IMAGES, _ADVERSARIAL_IMAGES = 2000, 500
+_COSINES: tuple[Distance, ...] = ("cos", "cosl", "cosl-centred")
 
 # Each distance is a view of one model's logits, and a product of two such views per image.
 _VIEWS: dict[Distance, Callable[[Tensor], Tensor]] = {
     "ce": lambda logits: logits.log_softmax(-1),
     "kl": lambda logits: logits.log_softmax(-1),
     "cos": lambda logits: F.normalize(logits.softmax(-1), dim=-1),
-    "cosl": lambda logits: F.normalize(logits - logits.mean(-1, keepdim=True), dim=-1),
+    "cosl": lambda logits: F.normalize(logits, dim=-1),
+    "cosl-centred": lambda logits: F.normalize(logits - logits.mean(-1, keepdim=True), dim=-1),
     "label": lambda logits: logits.argmax(-1),
 }
 _PRODUCTS: dict[Distance, Callable[[Tensor, Tensor], Tensor]] = {
     "ce": lambda own, other: -(own.exp() * other).sum(-1),
     "kl": lambda own, other: (own.exp() * (own - other)).sum(-1),
-    "cos": lambda own, other: 1 - (own * other).sum(-1),
-    "cosl": lambda own, other: 1 - (own * other).sum(-1),
+    **dict.fromkeys(_COSINES, lambda own, other: 1 - (own * other).sum(-1)),
     "label": lambda own, other: (own != other).float(),
 }
 _AGGREGATES: dict[Aggregate, Callable[[Tensor], Tensor]] = {
@@ -47,8 +48,8 @@ class ModelDistance(Detector):
     """The median, over the references, of an aggregate of the per-image distances between two models' outputs.
 
     As in the authors' code, the median is the lower middle value, and probes made from a model are joined for a pair.
-    Departures: CosL centres each image's logits, because a constant added to all of them changes no prediction;
-    adversarial probes use 500 test images unless `images` says otherwise; and those listed in `inversion.py`.
+    Departures: adversarial probes use 500 test images unless `images` says otherwise, and those in `inversion.py`.
+    A constant added to all logits changes no prediction but moves the paper's CosL; `cosl-centred` ignores it.
     """
 
     name = "model-distance"

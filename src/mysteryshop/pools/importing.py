@@ -56,8 +56,9 @@ def read_labelled(
     for row, truth in zip(listed, truths, strict=True):
         tensors = read_checkpoint(row.path, task.template, choose=weights).tensors
         digest = weights_digest(tensors)
-        if seen.setdefault(digest, row.path) != row.path:
+        if digest in seen:
             raise DataError(f"{row.path} and {seen[digest]} hold the same weights. List only one of them.")
+        seen[digest] = row.path
         yield row, truth, digest, tensors
 
 

@@ -1,13 +1,15 @@
-"""Running jobs side by side: a process per core, or one per GPU."""
+"""Running jobs side by side: a process per core, or just this one on a GPU."""
 
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
 from typing import TypeVar
 
 import torch
 
+from mysteryshop.errors import PoolError
 from mysteryshop.hardware import keep_freed_memory
 
 Job = TypeVar("Job")
@@ -30,7 +32,12 @@ def run_jobs(work: Callable[[Job], Outcome], jobs: Sequence[Job], workers: int) 
         return
     with parallel_config("loky", initializer=_start_worker, initargs=(os.getpid(),)):
         parallel = Parallel(workers, return_as="generator_unordered", batch_size=1, max_nbytes=None)
-        yield from parallel(delayed(work)(job) for job in jobs)
+        try:
+            yield from parallel(delayed(work)(job) for job in jobs)
+        except BrokenExecutor as error:
+            raise PoolError(
+                f"A worker failed, perhaps for lack of memory. Run it again with fewer workers to continue.\n{error}"
+            ) from None
 
 
 def _start_worker(driver: int) -> None:
@@ -40,4 +47,5 @@ def _start_worker(driver: int) -> None:
         os._exit(1)
 
     keep_freed_memory()
+    os.dup2(2, 1)  # what the task's code prints must not end up among the driver's results
     threading.Thread(target=leave_with_driver, daemon=True).start()

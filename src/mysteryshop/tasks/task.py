@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor, nn
 
 from mysteryshop.data.dataset import TaskData, read_dataset
@@ -15,8 +16,11 @@ from mysteryshop.files import PathLike, digest_of
 from mysteryshop.models.architectures import architecture_digest, build_network
 from mysteryshop.models.classifier import Classifier, Wiring, trace_wiring
 from mysteryshop.models.pretrained import load_pretrained, pretrained_digest
-from mysteryshop.tasks.file import read_task_file
+from mysteryshop.records import explain
+from mysteryshop.tasks.file import Normalisation, read_task_file
 from mysteryshop.training.recipe import Recipe
+
+_NOT_FRESH = "Each reference needs a fresh network: give a function or class that makes a new one on every call."
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +38,14 @@ class Task:
 
     def __post_init__(self) -> None:
         if isinstance(self.architecture, nn.Module):
-            raise TaskError("Each reference needs a fresh network: give the function or class that makes this one.")
+            raise TaskError(_NOT_FRESH)
+        try:
+            normalisation = Normalisation.model_validate({"mean": self.mean, "std": self.std})
+        except ValidationError as error:
+            raise TaskError(explain(error, Normalisation)) from None
         channels = self.data.shape[0]
-        for key, values in (("mean", self.mean), ("std", self.std)):
+        for key, values in normalisation:
+            object.__setattr__(self, key, values)
             if len(values) not in (1, channels):
                 raise TaskError(f"'model.{key}' has {len(values)} values, but the images have {channels} channel(s).")
         if len(self.classes) < 2:
@@ -63,7 +72,11 @@ class Task:
     @cached_property
     def template(self) -> nn.Module:
         """A network to match a file's tensors against. It is shared, so leave it unchanged."""
-        return self._network(seed=0)
+        network = self._network(seed=0)
+        # Training `lambda: model` would overwrite the user's model, and start each reference where the last one ended.
+        if callable(self.architecture) and set(network.parameters()) & set(self._network(seed=0).parameters()):
+            raise TaskError(_NOT_FRESH)
+        return network
 
     @cached_property
     def wiring(self) -> Wiring:
@@ -95,10 +108,10 @@ class Task:
 
     def untrained(self, seed: int) -> Classifier:
         """Where a training run starts: fresh weights, or those of `start_from`."""
-        network = self._network(seed)
+        wiring, network = self.wiring, self._network(seed)
         if self.start_from:
             load_pretrained(network, self.start_from, self.folder)
-        return Classifier(network, self.wiring, self.mean, self.std)
+        return Classifier(network, wiring, self.mean, self.std)
 
     def with_weights(self, tensors: Mapping[str, Tensor], *, frozen: bool = True) -> Classifier:
         network = self._network(seed=0)

@@ -14,6 +14,7 @@ from mysteryshop.tasks.task import Task
 
 _IMAGES, _IMAGES_PER_CLASS = 300, 4
 _LEAST_GAIN = 0.03
+_FOLDS = 4
 _CLASSES_NAMED = 20
 _USUAL = {
     "pixels in [0, 1]": ((0.0,), (1.0,)),
@@ -64,20 +65,23 @@ def find_misfit(subject: Subject, expected: float | None = None) -> str | None:
         return None
     predicted |= {option: predictions(option) for option in inputs[1:]}
 
-    def merit(trial: tuple[_Input, Tensor]) -> float:
-        option, order = trial
-        changes = len([*option.changes()]) + (not order.equal(same))
-        return float((order[predicted[option]] == labels).float().mean()) - 0.015 * changes  # the simplest that works
+    classes = len(task.classes)
+    trials = {(option, False): outputs == labels for option, outputs in predicted.items()}
+    trials |= {(option, True): _reordered(outputs, labels, classes) == labels for option, outputs in predicted.items()}
 
-    same = torch.arange(len(task.classes))
-    orders = [(option, _best_order(predicted[option], labels, len(same))) for option in inputs]
-    option, order = max([*((option, same) for option in inputs), *orders], key=merit)
-    now_right = order[predicted[option]] == labels
+    def merit(trial: tuple[_Input, bool]) -> float:
+        changes = len([*trial[0].changes()]) + trial[1]
+        return float(trials[trial].float().mean()) - 0.015 * changes  # the simplest that works
+
+    option, reordered = max(trials, key=merit)
+    now_right = trials[option, reordered]
     restored = float(now_right.float().mean())
     by_chance = 3 * math.sqrt(int((now_right != right).sum())) / len(labels)
     if restored < needed or restored - accuracy <= by_chance:
         return None
-    changes = [*option.changes(), *([] if order.equal(same) else [_describe(order, task.classes)])]
+    changes = [*option.changes()]
+    if reordered:
+        changes.append(_describe(_best_order(predicted[option], labels, classes), task.classes))
     return (
         f"The model is not wired as the task says. Its accuracy is {accuracy:.0%}, but {restored:.0%} with "
         f"{' and '.join(changes)}."
@@ -97,6 +101,16 @@ def _inputs(task: Task, test: Images, index: Tensor) -> Iterator[_Input]:
             yield _Input(normalisation, offsets, scales, reversed_channels)
 
 
+def _reordered(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """Each prediction under the order that suits other images. With few per class, some order suits any model."""
+    folds = labels.argsort(stable=True).argsort() % _FOLDS
+    reordered = predicted.clone()
+    for fold in range(_FOLDS):
+        own = folds == fold
+        reordered[own] = _best_order(predicted[~own], labels[~own], classes)[predicted[own]]
+    return reordered
+
+
 def _best_order(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
     """For each output, the class that it stands for."""
     from scipy.optimize import linear_sum_assignment
@@ -107,6 +121,9 @@ def _best_order(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
 
 def _describe(order: Tensor, classes: Sequence[str]) -> str:
     names = [classes[index] for index in order]
-    shown = ", ".join(names[:_CLASSES_NAMED]) + (", …" if len(names) > _CLASSES_NAMED else "")
     how = " (sorted as text)" if names == sorted(classes) else ""
-    return f"its outputs in another class order, the permutation {order.tolist()[:_CLASSES_NAMED]}: {shown}{how}"
+    if len(names) <= _CLASSES_NAMED:
+        return f"its outputs in another class order{how}, the permutation {order.tolist()}: {', '.join(names)}"
+    moved = [f"output {output} for {name}" for output, name in enumerate(names) if name != classes[output]]
+    more = f" and {len(moved) - _CLASSES_NAMED} more" if len(moved) > _CLASSES_NAMED else ""
+    return f"its outputs in another class order{how}: {', '.join(moved[:_CLASSES_NAMED])}{more}"

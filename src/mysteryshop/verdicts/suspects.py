@@ -1,7 +1,7 @@
 """From what the user hands over, a file or a module, to a subject that detectors can examine."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,9 +32,14 @@ class Suspect:
 
 
 def as_list(models: Deliveries) -> list[Delivery]:
-    listed = [models] if isinstance(models, str | os.PathLike | nn.Module) else list(models)
+    listed = (
+        [models] if isinstance(models, str | Mapping | nn.Module) or not isinstance(models, Iterable) else [*models]
+    )
     if not listed:
         raise ModelError("No model was given.")
+    for model in listed:
+        if not isinstance(model, str | os.PathLike | nn.Module):
+            raise ModelError(f"A model is a path or an nn.Module, not a {type(model).__name__}.")
     return listed
 
 
@@ -48,8 +53,11 @@ def read_suspect(delivery: Delivery, task: Task, device: torch.device, cache: Ca
     """Only tensors are taken, from a module too: the network always comes from the task."""
     if isinstance(delivery, nn.Module):
         checkpoint = read_module(delivery, task.template, choose=weights)
+    elif delivery == "":  # an unset shell variable, which as a path would mean the current folder
+        raise ModelError("The model's path is empty.")
     else:
-        checkpoint = read_checkpoint(Path(delivery).expanduser(), task.template, choose=weights)
+        path = Path(os.path.expanduser(delivery))  # noqa: PTH111 (pathlib's raises for a file named "~old")
+        checkpoint = read_checkpoint(path, task.template, choose=weights)
     subject = Subject(weights_digest(checkpoint.tensors), lambda: checkpoint.tensors, task, device, cache)
     return Suspect(subject, checkpoint.sha256, checkpoint.precision, checkpoint.location)
 
