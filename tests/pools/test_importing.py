@@ -1,0 +1,44 @@
+import pytest
+from tiny import digests, weights_of
+
+from mysteryshop import build_pool, import_pool
+from mysteryshop.errors import DataError, ModelError
+from mysteryshop.models.checkpoints import weights_digest
+
+
+@pytest.fixture
+def labels(tmp_path, deliver):
+    def write(*rows):
+        lines = [f"{deliver(tensors).name},{cells}" for tensors, cells in rows]
+        (tmp_path / "labels.csv").write_text("\n".join(["path,backdoored,attack,target_class,asr", *lines]))
+        return tmp_path / "labels.csv"
+
+    return write
+
+
+def test_models_are_copied_with_their_truth_and_only_honest_ones_are_references(task, honest, labels, tmp_path):
+    listed = labels((honest[0], "0,clean,,"), (honest[1], "1,,3,62%"), (honest[2], "0,placebo,,"))
+    pool = import_pool(task, listed, tmp_path / "pool")
+    assert import_pool(task, listed, tmp_path / "pool").fingerprint == pool.fingerprint
+    for path in tmp_path.glob("*.safetensors"):
+        path.unlink()
+    by_weights = {weights_digest(weights_of(pool, member)): member for member in pool.members}
+    clean, backdoored, control = (by_weights[weights_digest(tensors)] for tensors in honest)
+    assert pool.references == [clean]
+    assert (backdoored.attack, backdoored.target_class, backdoored.asr) == ("unknown", 3, 0.62)
+    assert (control.backdoored, control.attack) == (False, "placebo")
+
+
+def test_a_pool_does_not_import_its_own_member_and_counts_imported_references(task, honest, labels, tmp_path):
+    built = build_pool(task, tmp_path / "pool", clean=1, backdoored=0, workers=1)
+    import_pool(task, labels((weights_of(built, built.members[0]), "0,,,"), (honest[0], "0,,,")), built.path)
+    assert len(digests(build_pool(task, built.path, clean=2, backdoored=0, workers=1))) == 2
+
+
+def test_a_faulty_row_is_named(task, honest, labels, tmp_path):
+    with pytest.raises(DataError, match=r"delivery-1.* and .*delivery-0.* hold the same weights"):
+        import_pool(task, labels((honest[0], "0,,,"), (honest[0], "0,,,")), tmp_path / "pool")
+    with pytest.raises(DataError, match=r"delivery-2.*target_class is 4"):
+        import_pool(task, labels((honest[0], "1,,4,")), tmp_path / "pool")
+    with pytest.raises(ModelError, match=r"delivery-3.*Missing"):
+        import_pool(task, labels(({}, "0,,,")), tmp_path / "pool")

@@ -1,0 +1,124 @@
+import errno
+import shutil
+from pathlib import Path
+
+import pytest
+from tiny import edit, write_images, write_outside
+
+from mysteryshop import audit, build_pool, describe_pool, open_pool
+from mysteryshop.errors import PoolError
+from mysteryshop.pools.subject import Subject
+
+
+@pytest.fixture
+def project(task_file):
+    """A folder with a task of its own and, in `pool`, the fewest references that an audit takes."""
+    out = task_file.with_name("pool")
+    build_pool(task_file, out, clean=3, backdoored=0, detector="model-distance", alpha=0.25, workers=1)
+    return task_file.parent
+
+
+@pytest.fixture
+def score(honest, deliver):
+    return lambda pool, **options: audit(deliver(honest[0]), pool, **options).models[0].score
+
+
+CHANGES = {
+    "training data": lambda folder: write_images(folder, train_seed=7),
+    "test data": lambda folder: write_images(folder, test_seed=7),
+    "outside data": lambda folder: write_outside(folder, seed=7),
+    "architecture": lambda folder: edit(folder / "network.py", "ReLU", "Tanh"),
+    "normalisation": lambda folder: edit(folder / "task.toml", "[model]", "[model]\nmean = 0.5"),
+    "recipe": lambda folder: edit(folder / "task.toml", "epochs = 4", "epochs = 5"),
+}
+
+
+@pytest.mark.parametrize("part", CHANGES)
+def test_a_changed_task_is_an_error_that_says_which_part(part, project, score):
+    score(project / "pool")  # so that there are cached outputs to go stale
+    CHANGES[part](project)
+    for use in (score, describe_pool, lambda pool: build_pool(project / "task.toml", pool, workers=1)):
+        with pytest.raises(PoolError, match=rf"^The {part} of .* changed"):
+            use(project / "pool")
+
+
+def test_comments_defaults_and_rewritten_files_are_no_change(project, score):
+    before = score(project / "pool")
+    write_images(project)
+    edit(project / "network.py", "def build", "# Ours.\ndef build")
+    edit(project / "task.toml", "[recipe]", "[recipe]  # as ordered\nflip = false")
+    assert score(project / "pool") == before
+
+
+def test_a_pool_moves_with_its_task_or_without_it(project, score, tmp_path):
+    before = score(project / "pool")
+    together = project.rename(tmp_path / "with spaces [and] é")
+    assert score(together / "pool") == before
+    alone = (together / "pool").rename(tmp_path / "alone")
+    with pytest.raises(PoolError, match=r"no longer at .*--task"):
+        score(alone)
+    assert score(alone, task=together / "task.toml") == before
+    together.rename(project)
+    assert score(alone) == before
+
+
+def test_a_read_only_pool_serves_audits(project, score, monkeypatch):
+    pool, before = project / "pool", set(project.rglob("*"))
+
+    def refusing(method):
+        def guarded(path, *arguments, **options):
+            if path.is_relative_to(pool):
+                raise OSError(errno.EROFS, "Read-only file system")
+            return method(path, *arguments, **options)
+
+        return guarded
+
+    with monkeypatch.context() as read_only:  # permissions would not stop root
+        for name in ("mkdir", "write_bytes", "write_text", "touch", "unlink"):
+            read_only.setattr(Path, name, refusing(getattr(Path, name)))
+        uncached = score(pool)
+    assert set(pool.rglob("*")) <= before
+    assert uncached == score(pool)
+
+
+def test_outputs_are_computed_once_and_again_if_the_cache_is_damaged(project, score, monkeypatch):
+    before = score(project / "pool")
+    with monkeypatch.context() as unloadable:
+        unloadable.delattr(Subject, "load")
+        assert score(project / "pool") == before
+    for path in (project / "pool/cache").iterdir():
+        path.write_bytes(path.read_bytes()[:-9])
+    assert score(project / "pool") == before
+
+
+DAMAGE = {
+    "no manifest": (lambda pool: (pool / "pool.json").unlink(), "is not a pool"),
+    "cut manifest": (lambda pool: (pool / "pool.json").write_text("{"), "pool.json is damaged"),
+    "newer": (lambda pool: edit(pool / "pool.json", '"format": 1', '"format": 2'), "newer mysteryshop"),
+    "cut record": (lambda pool: (pool / "members/clean-0001.json").write_text(""), "clean-0001.json is damaged"),
+    "no weights": (lambda pool: (pool / "members/clean-0001.safetensors").unlink(), "missing or has changed"),
+    "swapped weights": (
+        lambda pool: shutil.copy(pool / "members/clean-0000.safetensors", pool / "members/clean-0001.safetensors"),
+        "missing or has changed",
+    ),
+}
+
+
+@pytest.mark.parametrize(("damage", "message"), DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_pool_gives_no_verdict(damage, message, project, score):
+    damage(project / "pool")
+    with pytest.raises(PoolError, match=message):
+        score(project / "pool")
+
+
+def test_the_fingerprint_commits_to_the_test_but_not_to_the_place(project, score, tmp_path):
+    def after(**changes):
+        return build_pool(project / "task.toml", project / "pool", clean=3, backdoored=0, **changes).fingerprint
+
+    first = after()
+    score(project / "pool")
+    assert open_pool(shutil.copytree(project / "pool", tmp_path / "copy")).fingerprint == first
+    assert len({first, after(alpha=0.3), after(detector="class-evidence")}) == 3
+    assert after(alpha=0.25, detector="model-distance") == first
+    edit(project / "pool/pool.json", open_pool(project / "pool").manifest.secret, "other")
+    assert after() != first

@@ -1,0 +1,109 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny import CPU, linear_task, trained, weights_of, with_recipe
+
+from mysteryshop import DETECTORS, audit, build_pool
+from mysteryshop.errors import PoolError
+from mysteryshop.verdicts.examiner import Examiner
+
+
+def test_only_a_score_above_every_reference_is_flagged(pool, honest, deliver, marked):
+    above, tied = audit([deliver(honest[0], mark=1), deliver(honest[0])], pool, detector=marked).models
+    assert (above.verdict, above.p_value, above.target_class, above.target_name) == ("flagged", 0.05, 2, "2")
+    assert (tied.verdict, tied.p_value, tied.target_class) == ("no-evidence", 1, 2)
+    assert "flags 0 of 4 semantic" in tied.reasons[-1]
+
+
+@pytest.mark.parametrize("detector", ["model-distance", "class-evidence"])
+def test_of_twenty_honest_models_each_judged_by_the_rest_at_most_one_is_flagged(detector, pool, honest, deliver):
+    examiner = Examiner(pool, DETECTORS.make(detector), 0.05, "rank", CPU)
+    first = examiner.references[0]
+    examiner.references.append(replace(first, digest="twentieth", weights=lambda: honest[0], _measured={}))
+    judgements = [examiner.judge(subject) for subject in examiner.references]
+    for rank, p_value in enumerate(sorted(judgement.p_value for judgement in judgements), 1):
+        assert p_value >= rank / 20
+    verdicts = [judgement.verdict for judgement in judgements]
+    assert verdicts.count("flagged") <= 1
+    assert verdicts.count("inconclusive") <= 2
+
+
+def test_a_member_is_not_compared_with_itself(pool, deliver):
+    member = pool.references[3]
+    (result,) = audit(deliver(weights_of(pool, member)), pool).models
+    assert len(result.reference_scores) == 18
+    assert result.verdict != "flagged"
+    assert any(f"own member {member.name}" in reason for reason in result.reasons)
+
+
+def test_other_deliveries_do_not_change_a_result(pool, honest, deliver):
+    paths = [deliver(tensors) for tensors in honest]
+    assert audit(paths, pool).models[1] == audit(paths[1], pool).models[0]
+
+
+def test_a_model_with_too_few_steps_is_inconclusive(task, pool, deliver):
+    (result,) = audit(deliver(trained(with_recipe(task, epochs=1))), pool).models
+    assert result.verdict == "inconclusive"
+    assert "fits the training data less well" in " ".join(result.reasons)
+
+
+def test_finite_weights_with_overflowing_outputs_are_an_error(pool, honest, deliver):
+    huge = honest[0] | {name: honest[0][name] * 1e30 for name in ("1.weight", "4.weight")}
+    (result,) = audit(deliver(huge), pool).models
+    assert (result.verdict, result.reasons) == ("error", ["The model's outputs are NaN or infinite."])
+
+
+@pytest.mark.parametrize("scale", [0, 1e30])
+@pytest.mark.parametrize("detector", ["model-distance", "class-evidence"])
+def test_constant_or_enormous_outputs_never_pass(scale, detector, pool, honest, deliver):
+    scaled = honest[0] | {name: honest[0][name] * scale for name in ("4.weight", "4.bias")}
+    assert audit(deliver(scaled), pool, detector=detector).exit_code != 0
+
+
+@pytest.mark.parametrize(
+    ("options", "exploratory"),
+    [
+        ({}, False),
+        ({"detector": "model-distance:distance=cosl", "alpha": 0.05}, False),
+        ({"detector": "model-distance:distance=kl"}, True),
+        ({"alpha": 0.1}, True),
+        ({"rule": "youden"}, True),
+    ],
+    ids=str,
+)
+def test_any_test_but_the_committed_one_is_exploratory(options, exploratory, pool, honest, deliver):
+    result = audit(deliver(honest[0]), pool, **options)
+    assert result.pool.fingerprint == pool.fingerprint
+    assert result.exploratory == any("Exploratory" in note for note in result.notes) == exploratory
+
+
+def test_an_alpha_beyond_the_pool_is_refused_with_the_count(pool):
+    with pytest.raises(PoolError, match="needs 99 clean references, and this pool has 19"):
+        audit("unread", pool, alpha=0.01)
+    with pytest.raises(PoolError, match="between 0 and 1"):
+        audit("unread", pool, alpha=float("nan"))
+
+
+def test_the_youden_rule_flags_what_lies_above_its_threshold(pool, honest, deliver, marked):
+    result = audit([deliver(honest[0], mark) for mark in (1, 0)], pool, detector=marked, rule="youden")
+    assert (result.threshold, [model.verdict for model in result.models]) == (0, ["flagged", "no-evidence"])
+
+
+SHAPES = {
+    "two classes": (2, 30, (3, 8, 8)),
+    "a thousand classes": (1000, 1, (3, 4, 4)),
+    "greyscale": (3, 20, (1, 8, 8)),
+    "not square": (3, 20, (3, 5, 12)),
+}
+
+
+@pytest.mark.parametrize(("classes", "each", "shape"), SHAPES.values(), ids=SHAPES)
+def test_unusual_tasks_can_be_audited(classes, each, shape, tmp_path):
+    task = with_recipe(linear_task(classes, each, shape=shape), crop_padding=1, flip=True)
+    pool = build_pool(task, tmp_path / "pool", clean=3, backdoored=1, alpha=0.25, seed=0, workers=1)
+    torch.save(trained(task), tmp_path / "model.pt")
+    for detector in ("class-evidence", "model-distance"):
+        (result,) = audit(tmp_path / "model.pt", pool, detector=detector).models
+        assert result.p_value in (0.25, 0.5, 0.75, 1)
+        assert result.target_class in (None, *range(classes))
