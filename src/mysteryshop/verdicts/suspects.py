@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import nn
@@ -32,9 +33,8 @@ class Suspect:
 
 
 def as_list(models: Deliveries) -> list[Delivery]:
-    listed = (
-        [models] if isinstance(models, str | Mapping | nn.Module) or not isinstance(models, Iterable) else [*models]
-    )
+    several = isinstance(models, Iterable) and not isinstance(models, str | Mapping | nn.Module)
+    listed = list(cast("Iterable[Delivery]", models if several else [models]))
     if not listed:
         raise ModelError("No model was given.")
     for model in listed:
