@@ -119,6 +119,11 @@ def test_large_photos_are_reduced_in_proportion(tmp_path):
     assert "reduced from 32×448" in result.notes[0]
 
 
+def test_no_epoch_ends_on_a_handful_of_images(tmp_path):
+    result = init_task(photos(tmp_path / "photos", (20, 20, 4)))
+    assert (result.train_images, load_task("task.toml").recipe.batch_size) == (35, 23)
+
+
 def test_the_estimate_scales_one_step_to_the_whole_pool(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "perf_counter", count(step=0.5).__next__)
     monkeypatch.setattr(timing, "default_workers", lambda _: 4)

@@ -60,13 +60,13 @@ def draft_task(spec: DataSpec, architecture: str, network: nn.Module, train: Ima
 
 
 def _recipe(network: nn.Module, count: int, side: int) -> list[Row]:
-    batch_size = 128 if count >= 8000 and side <= 64 else 64 if count >= 2000 else 32
+    batch_size = _batch_size(count, 128 if count >= 8000 and side <= 64 else 64 if count >= 2000 else 32)
     epochs = min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, math.ceil(_WANTED_STEPS / steps_per_epoch(count, batch_size))))
     optimizer: list[Row]
     if any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules()):
         optimizer = [
             ("optimizer", "sgd", "sgd, adam or adamw; momentum and nesterov are for sgd only"),
-            ("learning_rate", 0.1 if batch_size == 128 else 0.05, ""),
+            ("learning_rate", 0.1 if batch_size > 100 else 0.05, ""),
             ("momentum", 0.9, ""),
             ("nesterov", True, ""),
             ("weight_decay", 5e-4, ""),
@@ -79,13 +79,18 @@ def _recipe(network: nn.Module, count: int, side: int) -> list[Row]:
         ]
     return [
         ("epochs", epochs, "the time for a pool grows in proportion"),
-        ("batch_size", batch_size, ""),
+        ("batch_size", batch_size, "chosen so that an epoch does not end on a handful of images"),
         *optimizer,
         ("schedule", "cosine", "or constant"),
         ("warmup", 0.15, "the share of steps over which the rate first rises"),
         ("crop_padding", side // 16, "a random crop after padding with black"),
         ("flip", False, "set true if a mirror image keeps its class: photos, but not digits or signs"),
     ]
+
+
+def _batch_size(count: int, usual: int) -> int:
+    """A tiny last batch jolts the weights once an epoch, and references that differ widely can hide a backdoor."""
+    return next(size for size in range(usual, 0, -1) if count <= size or not 0 < count % size < size / 2)
 
 
 def _table(name: str, rows: list[Row]) -> str:
