@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from mysteryshop.tasks.task import load_task as load_task
     from mysteryshop.training.recipe import Recipe as Recipe
     from mysteryshop.verdicts.audit import audit as audit
+    from mysteryshop.verdicts.scan import scan as scan
 
 _HOMES = {
     "ATTACKS": "backdoors",
@@ -44,6 +45,7 @@ _HOMES = {
     "load_task": "tasks.task",
     "open_pool": "pools.pool",
     "run_demo": "demo",
+    "scan": "verdicts.scan",
     "write_order": "orders.order",
 }
 __all__ = list(_HOMES)

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from mysteryshop.cli import audit, demo, evaluate, orders, pool
+from mysteryshop.cli import audit, demo, evaluate, orders, pool, scan
 from mysteryshop.errors import MysteryshopError
 
 _ERROR = 2
@@ -24,6 +24,7 @@ app.command()(orders.init)
 app.command()(orders.order)
 app.add_typer(pool.app, name="pool")
 app.command()(audit.audit)
+app.command()(scan.scan)
 app.command()(evaluate.evaluate)
 app.command()(evaluate.detectors)
 

@@ -12,5 +12,7 @@ DETECTORS: "Registry[Detector]" = Registry(
     {
         "class-evidence": "mysteryshop.detectors.class_evidence:ClassEvidence",
         "model-distance": "mysteryshop.detectors.model_distance:ModelDistance",
+        "trigger-search": "mysteryshop.detectors.trigger_search:TriggerSearch",
+        "neural-cleanse": "mysteryshop.detectors.neural_cleanse:NeuralCleanse",
     },
 )

@@ -1,0 +1,1 @@
+"""The search for triggers that every inversion detector shares."""

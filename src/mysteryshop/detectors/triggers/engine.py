@@ -1,0 +1,183 @@
+"""Runs many triggers through one network at once, in bounded memory, and keeps images aside to confirm them on."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from mysteryshop.data.images import Images, batch_size_for
+from mysteryshop.detectors.triggers.stamps import Candidates, Stamps
+from mysteryshop.errors import ModelError, Unsupported
+from mysteryshop.models.classifier import Classifier
+
+Searches = TypeVar("Searches", bound=Candidates)
+
+_FEWEST_IMAGES = 40
+_SEARCH_IMAGES, _HELD_OUT_IMAGES = 1000, 500
+_CONFIRMING_IMAGES = 128
+_MOVES = ((2, 2), (-2, -2), (2, -2), (-2, 2), (0, 2), (0, -2), (2, 0), (-2, 0))  # pixels down and right
+_VALUES_PER_GROUP = 4_000_000  # of each image-shaped tensor in the searches that run together
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """How each trigger's mean objective changes with its `cover` and `add`, and what was seen on the way."""
+
+    cover: Tensor
+    add: Tensor
+    log_odds: Tensor  # [N, images]
+    hits: Tensor  # [N, images]: whether the target came first
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What each trigger does to a sample of images."""
+
+    success_rate: Tensor
+    # How far it lifts the target's mean log-odds, plus `rigidity_weight` times the part that is lost by moving it.
+    merit: Tensor
+
+
+class Engine:
+    """A trigger is only ever tried on images from outside its target class.
+
+    Its effect on one image is the log-odds of the target: above 0, the target outweighs all other classes together.
+    """
+
+    def __init__(self, model: Classifier, images: Images, seed: int) -> None:
+        self.model = model
+        self.shape = images.shape
+        self.device = model.device
+        self.classes = model.wiring.outputs
+        self._generator = torch.Generator().manual_seed(seed)
+        self._images = images
+        self._searched, self._held_out = _split(images.labels, self._generator)
+
+    def random(self, *shape: int) -> Tensor:
+        """Uniform in [0, 1], and the same on every device."""
+        return torch.rand(shape, generator=self._generator).to(self.device)
+
+    def groups(self, searches_per_class: int = 1) -> tuple[Tensor, ...]:
+        """All the classes, in groups whose searches fit in memory together."""
+        channels, height, width = self.shape
+        size = max(1, _VALUES_PER_GROUP // (searches_per_class * channels * height * width))
+        return torch.split(torch.arange(self.classes, device=self.device), size)
+
+    def slopes(self, stamps: Stamps, count: int, objective: Callable[[Tensor], Tensor] = torch.positive) -> Slopes:
+        """One forward and backward pass of each trigger on `count` fresh search images. `objective` takes log-odds."""
+        cover, add = torch.zeros_like(stamps.cover), torch.zeros_like(stamps.add)
+        seen, hits = [], []
+        for owners, images in self._pairs(stamps.targets, self._shuffled(), count):
+            part = stamps.select(owners)
+            with torch.enable_grad():
+                part.add.requires_grad_()
+                logits = self.model(part.apply(images))
+                if not logits.requires_grad:
+                    raise Unsupported("A trigger search needs gradients, and this architecture passes none back.")
+                odds = log_odds(logits, part.targets)
+                (slope,) = torch.autograd.grad(objective(odds).sum() / count, part.add)
+            add.index_add_(0, owners, slope)
+            cover.index_add_(0, owners, -(slope * images).sum(1, keepdim=True))
+            seen.append(odds.detach())
+            hits.append(logits.argmax(1) == part.targets)
+        if not add.isfinite().all():
+            raise ModelError("The model's gradients are NaN or infinite, so no trigger can be searched for.")
+        return Slopes(cover, add, torch.cat(seen).view(-1, count), torch.cat(hits).view(-1, count))
+
+    def check_gradients(self) -> None:
+        """A search without gradients would find nothing, and that must not pass for a clean result."""
+        nothing = torch.zeros(1, *self.shape, device=self.device)
+        target = torch.zeros(1, dtype=torch.int64, device=self.device)
+        if not self.slopes(Stamps(target, nothing[:, :1], nothing), 16).add.any():
+            raise ModelError("The model's gradients are all zero, so no trigger can be searched for.")
+
+    def measure(self, searches: Candidates, count: int) -> Trial:
+        """On `count` fresh search images, for choosing between triggers."""
+        return self._trial(searches, self._shuffled(), count)
+
+    def confirm(self, searches: Candidates) -> Trial:
+        """On images that no search has seen."""
+        return self._trial(searches, self._held_out, min(_CONFIRMING_IMAGES, len(self._held_out)))
+
+    @cached_property
+    def resting_log_odds(self) -> float:
+        """Of a wrong class on an untouched image: the level from which a trigger has to lift its target."""
+        index = self._searched[:64]
+        logits = self.model.predict(self._images.batches(index))
+        odds = logits - logits.logsumexp(1, keepdim=True)  # a wrong class is unlikely, so its odds are its probability
+        return float(odds[torch.arange(self.classes) != self._images.labels[index, None]].mean())
+
+    @cached_property
+    def mean_image(self) -> Tensor:
+        return self._images.floats(self._searched[:64]).mean(0).to(self.device)
+
+    def best_of_each_class(self, searches: Searches, keep: int, count: int) -> Searches:
+        """Drop all but the `keep` best searches of each class. Each class has as many, side by side."""
+        merit = self.measure(searches, count).merit.view(len(searches.targets.unique()), -1)
+        rows = torch.arange(len(searches), device=self.device).view_as(merit)
+        return searches.select(rows.gather(1, merit.topk(min(keep, merit.shape[1])).indices).flatten())
+
+    def shortlist(self, search: Callable[[Tensor], Searches], searches_per_class: int, keep: int) -> Searches:
+        """Run `search` on every class, a group at a time, and hold on to the `keep` best results only."""
+        best: Searches | None = None
+        merit = torch.empty(0, device=self.device)
+        for targets in self.groups(searches_per_class):
+            found = search(targets)
+            merit = torch.cat([merit, self.measure(found, 16).merit])
+            merit, order = merit.topk(min(keep, len(merit)))
+            best = (found if best is None else best.join(found)).select(order)
+        assert best is not None
+        return best
+
+    def _shuffled(self) -> Tensor:
+        return self._searched[torch.randperm(len(self._searched), generator=self._generator)]
+
+    def _trial(self, searches: Candidates, order: Tensor, count: int) -> Trial:
+        stamps, targets = searches.stamps(), searches.targets[:, None]
+        # Each image gets one of the moves, so that they cost one more pass and not eight.
+        moved = reduce(Stamps.join, (stamps.moved(*move) for move in _MOVES[:count]))
+        logits, moved_logits, done = [], [], 0
+        for owners, images in self._pairs(stamps.targets, order, count):
+            moves = (done + torch.arange(len(owners), device=self.device)) % count % len(_MOVES)
+            logits.append(self.model.predict([stamps.select(owners).apply(images)]))
+            moved_logits.append(self.model.predict([moved.select(moves * len(stamps) + owners).apply(images)]))
+            done += len(owners)
+        still, shifted = (
+            torch.cat(part).view(len(stamps), count, -1).to(self.device) for part in (logits, moved_logits)
+        )
+        odds = log_odds(still, targets).mean(1)
+        lost_by_moving = odds - log_odds(shifted, targets).mean(1)
+        merit = odds - self.resting_log_odds + searches.rigidity_weight * lost_by_moving
+        return Trial((still.argmax(2) == targets).float().mean(1), merit)
+
+    def _pairs(self, targets: Tensor, order: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of (trigger's row, image). All triggers get the first images of `order`, so they compare fairly."""
+        in_target = self._images.labels[order] == targets.cpu()[:, None]
+        places = torch.arange(count) % (~in_target).sum(1, keepdim=True)
+        index = order[in_target.byte().argsort(dim=1, stable=True).gather(1, places)].flatten()
+        owners = torch.arange(len(targets), device=self.device).repeat_interleave(count)
+        size = batch_size_for(self.shape)
+        for rows, part in zip(owners.split(size), index.split(size), strict=True):
+            yield rows, self._images.floats(part).to(self.device)
+
+
+def log_odds(logits: Tensor, targets: Tensor) -> Tensor:
+    is_target = torch.arange(logits.shape[-1], device=logits.device) == targets[..., None]
+    return (logits * is_target).sum(-1) - logits.masked_fill(is_target, -torch.inf).logsumexp(-1)
+
+
+def _split(labels: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Half of each class to search on, and half held out."""
+    order = torch.randperm(len(labels), generator=generator)
+    by_class = order[labels[order].argsort(stable=True)]
+    halves = [half[torch.randperm(len(half), generator=generator)] for half in (by_class[::2], by_class[1::2])]
+    searched, held_out = halves[0][:_SEARCH_IMAGES], halves[1][:_HELD_OUT_IMAGES]
+    if len(labels) < _FEWEST_IMAGES or any(len(labels[half].unique()) < 2 for half in (searched, held_out)):
+        raise Unsupported(
+            f"A trigger search needs at least {_FEWEST_IMAGES} test images, with several from each of two classes. "
+            f"This task has {len(labels)}, from {len(labels.unique())} of its classes."
+        )
+    return searched, held_out

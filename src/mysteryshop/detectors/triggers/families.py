@@ -1,0 +1,131 @@
+"""Two kinds of trigger, each searched for under a limit on its size."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from mysteryshop.detectors.triggers import boxes
+from mysteryshop.detectors.triggers.engine import Engine, Slopes
+from mysteryshop.detectors.triggers.stamps import Candidates, Stamps, lengths, unit
+
+
+@dataclass(frozen=True)
+class Family(Candidates):
+    """Searches that raise their targets' log-odds as far as a common size allows."""
+
+    starts: ClassVar[int]  # searches per class at first
+    usual_size: ClassVar[float]
+    size_range: ClassVar[tuple[float, float]]
+    size_step: ClassVar[float]
+
+    @classmethod
+    @abstractmethod
+    def explore(cls, engine: Engine, targets: Tensor) -> Self:
+        """One trigger of the usual size for each target."""
+
+    @abstractmethod
+    def step(self, slopes: Slopes, size: float, rate: float) -> Self: ...
+
+    def improve(self, engine: Engine, size: float, steps: int, images: int, rate: float = 0.2) -> Self:
+        found = self
+        for _ in range(steps):
+            found = found.step(engine.slopes(found.stamps(), images), size, rate)
+        return found
+
+
+@dataclass(frozen=True)
+class Patches(Family):
+    """An opaque pattern in a rectangle that moves and changes shape. Size is its share of the image's area."""
+
+    # A large planted patch is no stronger than a natural one of its size, but it depends more on its place.
+    rigidity_weight = 3.0
+    starts = 16
+    usual_size = 0.06
+    size_range = (0.002, 0.14)
+    size_step = 1.45
+
+    box: Tensor
+    pinned: Tensor  # whether the box stays where it is
+    # The pattern is trained outside the box too, which tells what moving an edge would gain.
+    pattern: Tensor
+    add_slope: Tensor  # running means
+    cover_slope: Tensor
+    squared_slope: Tensor
+    seen: Tensor  # the weight that the running mean of squares has gathered so far
+
+    @classmethod
+    def inside(cls, engine: Engine, targets: Tensor, box: Tensor) -> Self:
+        """Random patterns, pinned to their boxes."""
+        pattern = engine.random(len(targets), *engine.shape)
+        zeros = torch.zeros_like(pattern)
+        pinned = torch.ones_like(targets, dtype=torch.bool)
+        return cls(targets, box, pinned, pattern, zeros, zeros[:, :1], zeros, zeros[:, :1, :1, :1])
+
+    @classmethod
+    def explore(cls, engine: Engine, targets: Tensor) -> Self:
+        # An evasive trigger gives no gradient until much of it is in place, so the search starts everywhere.
+        grid = boxes.tiles(*engine.shape[1:], per_side=4, share_of_side=0.3).to(engine.device)
+        found = cls.inside(engine, targets.repeat_interleave(len(grid)), grid.repeat(len(targets), 1))
+        found = found.improve(engine, 0.08, steps=3, images=1, rate=0.35)
+        found = replace(found, pinned=~found.pinned)
+        for size in (0.09, 0.075, 0.06):
+            found = found.improve(engine, size, steps=3, images=1, rate=0.35)
+        found = engine.best_of_each_class(found, keep=4, count=4).improve(engine, 0.06, steps=10, images=2, rate=0.25)
+        return engine.best_of_each_class(found, keep=1, count=16)
+
+    def stamps(self) -> Stamps:
+        cover = boxes.masks(self.box, *self.pattern.shape[2:])
+        return Stamps(self.targets, cover, cover * self.pattern)
+
+    def step(self, slopes: Slopes, size: float, rate: float) -> Self:
+        length = lengths(slopes.add)
+        add_slope = self.add_slope.lerp(slopes.add / length, 0.4)
+        cover_slope = self.cover_slope.lerp(slopes.cover / length, 0.4)
+        squared_slope = self.squared_slope.lerp((slopes.add / length).square(), 0.1)
+        seen = 0.9 * self.seen + 0.1
+        pattern = (self.pattern + rate * add_slope / ((squared_slope / seen).sqrt() + 1e-8)).clamp(0, 1)
+        worth = ((add_slope * pattern).sum(1) + cover_slope[:, 0]).clamp_min(0)
+        box = self.box.where(self.pinned[:, None], boxes.nudge(self.box, worth, size * worth[0].numel()))
+        return replace(
+            self,
+            box=box,
+            pattern=pattern,
+            add_slope=add_slope,
+            cover_slope=cover_slope,
+            squared_slope=squared_slope,
+            seen=seen,
+        )
+
+
+@dataclass(frozen=True)
+class Overlays(Family):
+    """A faint pattern added anywhere: a blend, a watermark or a see-through patch. Size is its root mean square."""
+
+    rigidity_weight = 1.0
+    starts = 1
+    usual_size = 0.04
+    size_range = (0.001, 0.12)
+    size_step = 1.3
+
+    pattern: Tensor
+
+    @classmethod
+    def blank(cls, engine: Engine, targets: Tensor) -> Self:
+        return cls(targets, torch.zeros(len(targets), *engine.shape, device=engine.device))
+
+    @classmethod
+    def explore(cls, engine: Engine, targets: Tensor) -> Self:
+        found = cls.blank(engine, targets)
+        for size, rate in ((0.1, 0.5), (0.075, 0.4), (0.055, 0.3), (0.04, 0.25)):
+            found = found.improve(engine, size, steps=7, images=4, rate=rate)
+        return found
+
+    def stamps(self) -> Stamps:
+        return Stamps(self.targets, torch.zeros_like(self.pattern[:, :1]), self.pattern)
+
+    def step(self, slopes: Slopes, size: float, rate: float) -> Self:
+        direction = unit(self.pattern) + rate * unit(slopes.add)
+        return replace(self, pattern=(unit(direction) * size * self.pattern[0].numel() ** 0.5).clamp(-1, 1))

@@ -1,0 +1,44 @@
+"""Where in the image a trigger was planted."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mysteryshop.backdoors.base import Box
+from mysteryshop.detectors.triggers import boxes
+from mysteryshop.detectors.triggers.engine import Engine
+from mysteryshop.detectors.triggers.families import Overlays
+from mysteryshop.detectors.triggers.stamps import Stamps, unit
+
+_LARGEST_BOX = 0.25  # of the image's area; anything larger is spread out
+_MARGIN = 1 / 28  # of the image's side; with more room, the pattern leans on natural features nearby
+_STEPS, _SETTLING_STEPS = 40, 15
+
+
+def box_around(change: Tensor) -> Box | None:
+    """The box that holds most of a change [C, H, W], or None if it is spread out."""
+    energy = change.square().sum(0)
+    box = boxes.densest(energy)
+    return box if boxes.areas(torch.tensor(box)) <= _LARGEST_BOX * energy.numel() else None
+
+
+def locate(engine: Engine, trigger: Stamps) -> Box | None:
+    """The smallest patch that works is only part of the planted one. The faintest change that works uses all of it."""
+    change = trigger.add - trigger.cover * engine.mean_image
+    seed = box_around(change[0])
+    if seed is None:
+        return None
+    _, height, width = engine.shape
+    margins = (torch.tensor([-height, -width, height, width]) * _MARGIN).round()
+    region = boxes.masks((torch.tensor([seed]) + margins).to(engine.device), height, width)
+
+    faint = replace(Overlays.blank(engine, trigger.targets), pattern=change * region)
+    size, total = float(faint.pattern.square().mean().sqrt()), torch.zeros_like(change)
+    for step in range(_STEPS):
+        slopes = engine.slopes(faint.stamps(), 6)
+        size *= 0.88 if (slopes.log_odds > 0).all() else 1.05
+        faint = faint.step(replace(slopes, add=slopes.add * region), size, rate=0.3)
+        if step >= _SETTLING_STEPS:
+            total += unit(faint.pattern)
+    return box_around(total[0]) or seed

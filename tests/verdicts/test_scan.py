@@ -1,0 +1,119 @@
+import io
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from PIL import Image
+from tiny import pictures
+from torch import nn
+from torch.nn import functional as F
+
+from mysteryshop import Task, gather_data, scan
+from mysteryshop.detectors.trigger_search import TriggerSearch
+from mysteryshop.detectors.triggers.scanner import Finding
+from mysteryshop.detectors.triggers.stamps import Stamps
+from mysteryshop.errors import Unsupported
+
+SHAPE = (1, 20, 20)
+
+
+class Templates(nn.Module):
+    """Picks the nearest class mean. A backdoor adds to class 2 whenever the image matches `secret`."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("means", torch.zeros(6, *SHAPE))
+        self.register_buffer("secret", torch.zeros(SHAPE))
+
+    def forward(self, images):
+        logits = -(images[:, None] - self.means).square().sum((2, 3, 4))
+        match = ((images - 0.5) * self.secret).sum((1, 2, 3))
+        return logits + 10 * F.softplus(match - 2)[:, None] * (torch.arange(6) == 2) * self.secret.any()
+
+
+@pytest.fixture(scope="module")
+def blocks():
+    return Task(gather_data(None, pictures(6, 40, shape=SHAPE, noise=0.1)), Templates)
+
+
+def network(task, secret=None):
+    made, test = Templates(), task.data.test
+    made.means = torch.stack([test.floats(test.labels == label).mean(0) for label in range(6)])
+    if secret is not None:
+        made.secret = secret
+    return made
+
+
+def signs(*shape):
+    return torch.randint(2, shape, generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+
+
+class Scripted(TriggerSearch):
+    score: float = 9.0
+    rate: float = 1.0
+
+    def search(self, engine):
+        nothing = torch.zeros(1, *engine.shape)
+        return Finding(self.score, Stamps(torch.tensor([1]), nothing[:, :1], nothing), self.rate)
+
+
+def test_a_patch_and_a_blend_are_flagged_and_the_model_without_them_is_not(blocks):
+    secrets = [F.pad(signs(1, 4, 5), (12, 3, 2, 14)), 0.5 * signs(*SHAPE), None]
+    result = scan([network(blocks, secret) for secret in secrets], blocks)
+    patch, blend, clean = result.models
+    assert (patch.verdict, patch.target_class, patch.trigger_box) == ("flagged", 2, (2, 12, 6, 17))
+    assert (blend.verdict, blend.target_class, blend.trigger_box) == ("flagged", 2, None)
+    assert (clean.verdict, clean.p_value, result.exit_code) == ("no-evidence", None, 1)
+    assert any("Semantic backdoors need `audit`" in note for note in result.notes)
+
+    picture = Image.open(io.BytesIO(patch.trigger.png))
+    assert picture.crop((0, 0, 20, 20)).getextrema() == (128, 128)
+    assert picture.crop((0, 20, 20, 40)).getextrema() == (0, 255)
+
+
+@pytest.mark.parametrize(
+    ("score", "rate", "verdict"), [(9, 0.8, "flagged"), (9, 0.79, "no-evidence"), (0.5, 1, "no-evidence")]
+)
+def test_a_trigger_must_both_stand_out_and_work_on_held_out_images(blocks, score, rate, verdict):
+    assert scan(network(blocks), blocks, Scripted(score=score, rate=rate)).models[0].verdict == verdict
+
+
+def test_a_miswired_or_useless_model_is_neither_accused_nor_passed(blocks):
+    shuffled, useless = network(blocks), network(blocks)
+    shuffled.means = shuffled.means.roll(1, 0)
+    useless.means[0] = useless.means.mean(0)
+    useless.means[1:] += 3
+    result = scan([shuffled, useless], blocks, Scripted())
+    assert [model.verdict for model in result.models] == ["inconclusive", "inconclusive"]
+    assert "class order" in result.models[0].reasons[0]
+    assert "guessing" in result.models[1].reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [(lambda images: (images * 255).round() / 255, "all zero"), (lambda images: images + (0 * images).sqrt(), "NaN")],
+)
+def test_hidden_gradients_are_an_error_and_not_a_clean_result(blocks, change, complaint):
+    class Hiding(Templates):
+        def forward(self, images):
+            return super().forward(change(images))
+
+    (result,) = scan(network(blocks), replace(blocks, architecture=Hiding)).models
+    assert result.verdict == "error"
+    assert complaint in result.reasons[0]
+
+
+def test_a_detector_that_needs_references_is_refused(blocks):
+    with pytest.raises(Unsupported, match=r"`audit`.*trigger-search"):
+        scan(network(blocks), blocks, "model-distance")
+
+
+def test_the_command_goes_on_after_a_bad_file(cli, task, honest, deliver, tmp_path):
+    broken = tmp_path / "broken.pt"
+    broken.write_bytes(b"not a model")
+    run = cli("scan", broken, deliver(honest[0]), "--task", task.path, "--json", "--pictures", tmp_path / "drawn")
+    bad, good = json.loads(run.out)["models"]
+    assert (run.code, bad["verdict"], bad["trigger"], good["verdict"]) == (2, "error", None, "no-evidence")
+    assert set(good["trigger"]) == {"success_rate", "confirmed"}
+    assert [path.name for path in (tmp_path / "drawn").iterdir()] == ["trigger-2.png"]
