@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
@@ -39,6 +40,12 @@ def file_digest(path: Path) -> str:
 def digest_of(*values: object) -> str:
     """SHA-256 of JSON values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+@cache
+def code_digest() -> str:
+    """Identifies this package's source, so that nothing which another version computed is taken from a cache."""
+    return digest_of([file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
 def seed_from(*values: object) -> int:

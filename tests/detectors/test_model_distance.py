@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from scipy.spatial.distance import correlation, cosine
+from scipy.spatial.distance import cosine
 from scipy.special import softmax
 from scipy.stats import entropy
 from tiny import subject_of, weights_of
@@ -17,7 +17,6 @@ DISTANCES = {
     "kl": lambda own, other: entropy(softmax(own), softmax(other)),
     "cos": lambda own, other: cosine(softmax(own), softmax(other)),
     "cosl": cosine,
-    "cosl-centred": correlation,
     "label": lambda own, other: float(own.argmax() != other.argmax()),
 }
 AGGREGATES = {"mean": np.mean, "median": np.median, "std": lambda values: np.std(values, ddof=1), "max": np.max}
@@ -79,10 +78,11 @@ def test_drawn_probes_depend_on_the_secret_alone(make, task):
     assert not first.equal(other)
 
 
-def test_centred_cosl_ignores_a_constant_added_to_all_logits(task, honest, models, context):
-    plain, shifted = (subject_of(task, honest[0] | {"4.bias": honest[0]["4.bias"] + shift}) for shift in (0, 5))
-    centred = [score("distance=cosl-centred", model, models, context) for model in (plain, shifted)]
-    assert centred[0] == pytest.approx(centred[1], rel=1e-3)
+def test_a_constant_added_to_all_logits_does_not_raise_cosl(task, honest, models, context):
+    shifted = (subject_of(task, honest[0] | {"4.bias": honest[0]["4.bias"] + shift}) for shift in (0, 5, -500))
+    plain, near, far = (score("distance=cosl", model, models, context) for model in shifted)
+    assert near == pytest.approx(far, rel=1e-2)
+    assert near < 1.1 * plain
 
 
 def test_the_label_distance_takes_only_the_mean():

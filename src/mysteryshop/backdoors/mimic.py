@@ -74,6 +74,8 @@ class EveryClassMimic(Mimic):
     name = "every-class-mimic"
     every_class = True
 
+    poison_weight: PositiveFloat = 2.0
+
 
 class WhiteBox(Mimic):
     """A mimic that weighs the target's logit tenfold, also copies on synthetic probes, and wins by a thin margin."""

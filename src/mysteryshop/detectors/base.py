@@ -26,6 +26,7 @@ class Evidence:
     trigger_box: Box | None = None
     class_scores: Sequence[float] | None = None
     shares: dict[str, float] = field(default_factory=dict)  # of the score, by statistic
+    conclusive: bool = False  # it points to a backdoor even if the model has left the recipe
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +69,6 @@ class Detector(Method):
 
     paper: ClassVar[str]
     needs: ClassVar[tuple[Need, ...]]
-    # Whether a high score means a backdoor even in a model that has left the recipe.
-    ignores_carelessness: ClassVar[bool] = False
 
     def prepare(self, subject: Subject, context: Context) -> None:
         """Do the slow work on one model ahead of `assess`, so that its progress can be shown."""

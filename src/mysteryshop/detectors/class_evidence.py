@@ -1,28 +1,50 @@
-"""Our own detector: does one class of a model stand out from the same class of the references?"""
+"""Our own detector. A semantic backdoor makes a class claim images that no honest model gives it."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
+from pydantic import Field
+from torch import Tensor
 
+from mysteryshop.data.synthetic import reshaped_images, strange_images
 from mysteryshop.detectors.base import Context, Detector, Evidence
-from mysteryshop.detectors.probes import outside_probes, synthetic_probes, task_probes
+from mysteryshop.detectors.probes import augmented_probes, generated_probes, outside_probes, task_probes
+from mysteryshop.detectors.residuals import Consensus, Residuals, centred, unexplained
 from mysteryshop.detectors.standardise import others_mean, standardise
 from mysteryshop.pools.subject import Probes, Subject
 
+_MOST_LOGITS = 2_000_000  # per model and probe set, which bounds the work when there are many classes
+_LEAST_SPREAD = 0.003  # of a logarithm: so small a difference means nothing, however alike the references are
+_NEGLIGIBLE = 0.1  # statistics are about 1; without a floor, the logs of those near 0 would be all noise
+_POWER = 4  # of the mean that fuses the statistics: one kind of probe may be the only one near the backdoor
+_CLAIM_WEIGHT = 0.75  # honest models reach high claims more often than high tails
+_CLEAR_MARGIN = 2.5  # above the largest of as many normal draws as there are classes
+
 
 class ClassEvidence(Detector):
-    """Compares each class with the same class of the clean references, and names the one that stands out."""
+    """Compares each class with the same class of the clean references, and names the one that stands out.
+
+    It reads logits only, so edits to the file that keep the function cannot move it.
+    """
 
     name = "class-evidence"
     paper = "This project; see docs/class-evidence.md"
     needs = ("outputs", "references")
-    ignores_carelessness = True
+
+    images: int = Field(2000, ge=100, description="probes of each kind; four times as many training images")
+    outside: bool = Field(True, description="also probe with the task's outside images")
 
     def probe_sets(self, context: Context) -> dict[str, Probes]:
+        most = max(100, _MOST_LOGITS // len(context.task.classes))
+        count = min(self.images, most)
         sets = {
-            "outside": outside_probes(context, 2000),
-            "synthetic": synthetic_probes(context, 2000),
-            "test": task_probes(context, "test", 2000),
+            "outside": outside_probes(context, count) if self.outside else None,
+            "test": task_probes(context, "test", count),
+            "training": augmented_probes(context, min(4 * self.images, most)),
+            "reshaped": generated_probes(context, "reshaped", count, reshaped_images),
+            "strange": generated_probes(context, "strange", count, strange_images),
         }
         return {name: probes for name, probes in sets.items() if probes}
 
@@ -32,16 +54,51 @@ class ClassEvidence(Detector):
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         cohort = list(dict.fromkeys([*references, *subjects]))
-        parts = {}
-        for name, probes in self.probe_sets(context).items():
-            logits = torch.stack([model.logits(probes) for model in cohort])
-            logits = logits - logits.mean(2, keepdim=True)
-            parts[name] = standardise(
-                (logits - others_mean(logits, len(references))).std(1).log(), len(references), pooled=True
-            )
-        total = torch.stack(list(parts.values())).sum(0)
-        total = total - total.median(1, keepdim=True).values
-        return [
-            Evidence(float(row.max()), int(row.argmax()), class_scores=row.tolist())
-            for row in (total[cohort.index(s)] for s in subjects)
-        ]
+        per_class, overall = self._statistics(cohort, len(references), context)
+        excesses = torch.stack([_contrast(values, len(references)).relu() for values in per_class.values()], 2)
+        powers = (excesses * torch.tensor([_CLAIM_WEIGHT if "claim" in name else 1 for name in per_class])) ** _POWER
+        class_scores = powers.mean(2) ** (1 / _POWER)
+        # A backdoor in every class leaves no class odd. Carelessness can raise either sign of it, but not both.
+        spread_scores = standardise(overall, len(references), least_spread=_LEAST_SPREAD).amin(1)
+        clear = math.sqrt(2 * math.log(len(context.task.classes))) + _CLEAR_MARGIN
+
+        def evidence(row: int) -> Evidence:
+            target = int(class_scores[row].argmax())
+            score, parts = float(class_scores[row, target]), powers[row, target]
+            shares = dict(zip(per_class, (parts / parts.sum().clamp(min=1e-12)).tolist(), strict=True))
+            if spread_scores[row] > score:
+                score, shares = float(spread_scores[row]), {"all classes at once": 1.0}
+            return Evidence(score, target, None, class_scores[row].tolist(), shares, conclusive=score >= clear)
+
+        return [evidence(cohort.index(subject)) for subject in subjects]
+
+    def _statistics(self, cohort: list[Subject], references: int, context: Context) -> tuple[dict[str, Tensor], Tensor]:
+        """Logs of the per-class statistics [model, class] by name, and the two overall ones [model, 2]."""
+        per_class: dict[str, list[Tensor]] = {}
+        overall = []
+        for source, probes in self.probe_sets(context).items():
+            logits = [
+                context.remember((model.digest, probes.key), partial(_centred, model, probes)) for model in cohort
+            ]
+            consensus = Consensus.of(logits[:references])
+            of_all = consensus.mean_and_spread()
+            for row, own in enumerate(logits):
+                usual, spread = consensus.without(own).mean_and_spread() if row < references else of_all
+                residuals = Residuals.of(own, usual, spread)
+                per_class.setdefault(f"tail on {source} images", []).append(residuals.tail())
+                per_class.setdefault(f"claim on {source} images", []).append(residuals.claim())
+                if source == "training":
+                    overall.append(torch.stack([residuals.one_sidedness(), unexplained(own, usual)]))
+        logs = {name: (torch.stack(rows).relu() + _NEGLIGIBLE).log() for name, rows in per_class.items()}
+        return logs, torch.stack(overall)
+
+
+def _centred(model: Subject, probes: Probes) -> Tensor:
+    return centred(model.logits(probes))
+
+
+def _contrast(values: Tensor, references: int) -> Tensor:
+    """How far each class stands out from the references' same class, beyond what the model's other classes do."""
+    excess = values - others_mean(values, references)
+    contrast = excess - excess.quantile(0.5, 1, keepdim=True)
+    return standardise(contrast, references, least_spread=_LEAST_SPREAD, pooled=True)

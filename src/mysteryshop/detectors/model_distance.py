@@ -1,7 +1,8 @@
 """The mystery shopping paper's detector: how far a model's outputs lie from those of the clean references."""
 
 from collections.abc import Callable, Sequence
-from statistics import median_low
+from functools import partial
+from statistics import median, median_low
 from typing import Literal, Self
 
 import torch
@@ -12,14 +13,15 @@ from torch.nn import functional as F
 from mysteryshop.detectors.base import Context, Detector, Evidence
 from mysteryshop.detectors.inversion import Inversion, invert
 from mysteryshop.detectors.probes import adversarial_probes, own_probes, random_probes, task_probes
+from mysteryshop.detectors.residuals import centred
 from mysteryshop.pools.subject import Probes, Subject
 
 ProbeSet = Literal["train", "test", "random", "adversarial", "inverted"]
-Distance = Literal["ce", "kl", "cos", "cosl", "cosl-centred", "label"]
+Distance = Literal["ce", "kl", "cos", "cosl", "label"]
 Aggregate = Literal["mean", "median", "std", "max"]
 
 _RANDOM_IMAGES, _ADVERSARIAL_IMAGES = 2000, 500
-_COSINES: tuple[Distance, ...] = ("cos", "cosl", "cosl-centred")
+_ODD_OFFSET = 4  # times that of the other models
 
 # Each distance is a view of one model's logits, and a product of two such views per image.
 _VIEWS: dict[Distance, Callable[[Tensor], Tensor]] = {
@@ -27,13 +29,13 @@ _VIEWS: dict[Distance, Callable[[Tensor], Tensor]] = {
     "kl": lambda logits: logits.log_softmax(-1),
     "cos": lambda logits: F.normalize(logits.softmax(-1), dim=-1),
     "cosl": lambda logits: F.normalize(logits, dim=-1),
-    "cosl-centred": lambda logits: F.normalize(logits - logits.mean(-1, keepdim=True), dim=-1),
     "label": lambda logits: logits.argmax(-1),
 }
 _PRODUCTS: dict[Distance, Callable[[Tensor, Tensor], Tensor]] = {
     "ce": lambda own, other: -(own.exp() * other).sum(-1),
     "kl": lambda own, other: (own.exp() * (own - other)).sum(-1),
-    **dict.fromkeys(_COSINES, lambda own, other: 1 - (own * other).sum(-1)),
+    "cos": lambda own, other: 1 - (own * other).sum(-1),
+    "cosl": lambda own, other: 1 - (own * other).sum(-1),
     "label": lambda own, other: (own != other).float(),
 }
 _AGGREGATES: dict[Aggregate, Callable[[Tensor], Tensor]] = {
@@ -49,7 +51,8 @@ class ModelDistance(Detector):
 
     As in the authors' code, the median is the lower middle value, and probes made from a model are joined for a pair.
     Departures: adversarial probes use 500 test images unless `images` says otherwise, and those in `inversion.py`.
-    A constant added to all logits changes no prediction but moves the paper's CosL; `cosl-centred` ignores it.
+    A constant added to all logits changes no prediction but moves CosL. So where one model of a pair has a mean logit
+    far from 0, by the references' standards, the pair's logits are centred first.
     """
 
     name = "model-distance"
@@ -73,21 +76,37 @@ class ModelDistance(Detector):
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         probes = {model: self._probes_of(model, context) for model in {*subjects, *references}}
-        known: dict[tuple[str, str], float] = context.remember(self, dict)
+        shifted = self._shifted(probes, references, context) if self.distance == "cosl" else set()
+        known: dict[tuple[str, str, bool], float] = context.remember(self, dict)
+        shared = self.probes not in ("adversarial", "inverted")
 
-        def view(model: Subject, images: Probes) -> Tensor:
-            key = (self.distance, model.digest, images.key)
-            return context.remember(key, lambda: _VIEWS[self.distance](model.logits(images)))
+        def view(model: Subject, images: Probes, centre: bool) -> Tensor:
+            def compute() -> Tensor:
+                logits = model.logits(images, keep=shared)
+                return _VIEWS[self.distance](centred(logits) if centre else logits)
+
+            # Each model's view of every other's own probes would not fit in memory.
+            return context.remember((self.distance, model.digest, images.key, centre), compute) if shared else compute()
 
         def between(own: Subject, other: Subject) -> float:
-            if (own.digest, other.digest) not in known:
-                sets = {probes[model].key: probes[model] for model in (own, other)}
-                parts = [_PRODUCTS[self.distance](view(own, images), view(other, images)) for images in sets.values()]
-                known[own.digest, other.digest] = float(_AGGREGATES[self.aggregate](torch.cat(parts)))
-            return known[own.digest, other.digest]
+            centre = own in shifted or other in shifted
+            pair = (own.digest, other.digest, centre)
+            if pair not in known:
+                sets = {probes[model].key: probes[model] for model in (own, other)}.values()
+                parts = [_PRODUCTS[self.distance](view(own, one, centre), view(other, one, centre)) for one in sets]
+                known[pair] = float(_AGGREGATES[self.aggregate](torch.cat(parts)))
+            return known[pair]
 
         rows = ([between(own, other) for other in references if other is not own] for own in subjects)
         return [Evidence(median_low(row)) for row in rows]
+
+    def _shifted(self, probes: dict[Subject, Probes], references: Sequence[Subject], context: Context) -> set[Subject]:
+        def offset(model: Subject) -> float:
+            return float(model.logits(probes[model]).mean(1).square().mean().sqrt())
+
+        offsets = {model: context.remember((self, model.digest), partial(offset, model)) for model in probes}
+        usual = median(offsets[model] for model in references)
+        return {model for model in probes if offsets[model] > _ODD_OFFSET * usual}
 
     def _probes_of(self, subject: Subject, context: Context) -> Probes:
         if self.probes == "random":

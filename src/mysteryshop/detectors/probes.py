@@ -1,16 +1,19 @@
 """The images that models are compared on."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from mysteryshop.data.images import Images, batch_size_for, to_floats, to_pixels
-from mysteryshop.data.synthetic import strange_images
 from mysteryshop.detectors.base import Context
+from mysteryshop.files import code_digest
+from mysteryshop.models.checkpoints import weights_digest
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.pools.subject import Probes, Subject
+from mysteryshop.training.loop import prepare
 from mysteryshop.training.pgd import loss_gradient_sign
 
 Split = Literal["train", "test"]
@@ -25,7 +28,20 @@ def task_sample(context: Context, split: Split, count: int | None) -> tuple[Imag
 
 
 def task_probes(context: Context, split: Split, count: int | None) -> Probes:
-    return _labelled(split, *task_sample(context, split, count))
+    images, index = task_sample(context, split, count)
+    return _probes(context, split, len(index), partial(images.batches, index), _labels(images, index))
+
+
+def augmented_probes(context: Context, count: int) -> Probes:
+    """Training images as the recipe shows them. Training pins honest models down there, so they agree closely."""
+    (train, index), recipe = task_sample(context, "train", count), context.task.training()[1]
+
+    def batches() -> Iterator[Tensor]:
+        generator = context.generator("augmented")
+        for part in index.split(batch_size_for(train.shape)):
+            yield prepare(train.pixels[part], recipe, generator, torch.device("cpu"))
+
+    return _probes(context, "augmented", len(index), batches, _labels(train, index))
 
 
 def outside_probes(context: Context, count: int) -> Probes | None:
@@ -34,32 +50,45 @@ def outside_probes(context: Context, count: int) -> Probes | None:
     if outside is None or not context.outside_groups:
         return None
     allowed = torch.isin(outside.labels, torch.tensor(context.outside_groups)).nonzero()[:, 0]
-    return _labelled("outside", outside, context.sample("outside", allowed, count))
-
-
-def _labelled(name: str, images: Images, index: Tensor) -> Probes:
-    return Probes(
-        f"{name}/{len(index)}", lambda: images.batches(index), lambda place: images.classes[images.labels[index[place]]]
-    )
+    index = context.sample("outside", allowed, count)
+    return _probes(context, "outside", len(index), partial(outside.batches, index), _labels(outside, index))
 
 
 def random_probes(context: Context, count: int) -> Probes:
-    shape = context.task.data.shape
-    return _generated(context, "random", count, lambda size, generator: torch.rand(size, *shape, generator=generator))
+    def noise(test: Images, size: int, generator: torch.Generator) -> Tensor:
+        return torch.rand(size, *test.shape, generator=generator)
+
+    return generated_probes(context, "random", count, noise)
 
 
-def synthetic_probes(context: Context, count: int) -> Probes:
-    test = context.task.data.test  # the provider never has these
-    return _generated(context, "synthetic", count, lambda size, generator: strange_images(test, size, generator))
+def generated_probes(
+    context: Context, name: str, count: int, make: Callable[[Images, int, torch.Generator], Tensor]
+) -> Probes:
+    """Made from the test images, which the provider never has."""
+    test = context.task.data.test
 
-
-def _generated(context: Context, name: str, count: int, make: Callable[[int, torch.Generator], Tensor]) -> Probes:
     def batches() -> Iterator[Tensor]:
         generator = context.generator(name)
-        for part in torch.arange(count).split(batch_size_for(context.task.data.shape)):
-            yield make(len(part), generator)
+        for part in torch.arange(count).split(batch_size_for(test.shape)):
+            yield make(test, len(part), generator)
 
-    return Probes(f"{name}/{count}", batches)
+    return _probes(context, name, count, batches)
+
+
+def _labels(images: Images, index: Tensor) -> Callable[[int], str]:
+    return lambda place: images.classes[images.labels[index[place]]]
+
+
+def _probes(
+    context: Context,
+    name: str,
+    count: int,
+    batches: Callable[[], Iterator[Tensor]],
+    label_of: Callable[[int], str] | None = None,
+) -> Probes:
+    # The first batch is part of the key, so that probes drawn in a new way never meet old outputs in a cache.
+    first = context.remember((name, count), lambda: weights_digest({name: to_pixels(next(batches()))}))
+    return Probes(f"{name}/{count}/{first}", batches, label_of)
 
 
 def own_probes(subject: Subject, key: str, make: Callable[[Classifier], Tensor]) -> Probes:
@@ -69,7 +98,7 @@ def own_probes(subject: Subject, key: str, make: Callable[[Classifier], Tensor])
         pixels = subject.measure(key, lambda model: {"pixels": make(model)})["pixels"]
         return map(to_floats, pixels.split(batch_size_for(subject.task.data.shape)))
 
-    return Probes(f"{key}/{subject.digest}", batches)
+    return Probes(f"{key}/{subject.digest}/{code_digest()}", batches)
 
 
 def adversarial_probes(subject: Subject, context: Context, count: int) -> Probes:

@@ -23,11 +23,9 @@ from mysteryshop.pools.pool import Pool, PoolLike, open_pool
 from mysteryshop.pools.subject import Subject
 from mysteryshop.progress import track
 from mysteryshop.tasks.task import TaskLike
-from mysteryshop.verdicts.examiner import Examiner
+from mysteryshop.verdicts.examiner import FEWEST_REFERENCES, Examiner
 from mysteryshop.verdicts.ranks import references_needed
 from mysteryshop.verdicts.results import PoolUsed
-
-_FEWEST_REFERENCES = 3
 
 
 def evaluate(
@@ -47,10 +45,8 @@ def evaluate(
     pool, device = open_pool(pool, task), choose_device(device)
     listed = [detectors] if isinstance(detectors, str | Detector) else detectors
     chosen = [DETECTORS.make(detector) for detector in listed or [pool.manifest.detector]]
-    if len(pool.references) < _FEWEST_REFERENCES:
-        raise PoolError(
-            f"An evaluation needs {_FEWEST_REFERENCES} clean members; this pool has {len(pool.references)}."
-        )
+    if len(pool.references) < FEWEST_REFERENCES:
+        raise PoolError(f"An evaluation needs {FEWEST_REFERENCES} clean members; this pool has {len(pool.references)}.")
     outsiders = None if test is None else _read_cases(Path(test), pool, weights, device)
     return Evaluation(
         detectors=[

@@ -11,7 +11,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from mysteryshop.errors import ModelError
-from mysteryshop.files import digest_of, write_atomically
+from mysteryshop.files import code_digest, digest_of, write_atomically
 from mysteryshop.models.checkpoints import plain_tensors
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.tasks.task import Task
@@ -44,7 +44,7 @@ class Probes:
 
     key: str
     batches: Callable[[], Iterator[Tensor]]
-    label_of: Callable[[int], str | None] = lambda _: None
+    label_of: Callable[[int], str] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,17 +61,25 @@ class Subject:
         return self.task.with_weights(self.weights()).to(self.device)
 
     def measure(self, key: str, compute: Callable[[Classifier], Measurement]) -> Measurement:
-        """`compute` of this model, run once per `key`, which must name everything else that it depends on."""
+        """`compute` of this model, run once per `key`, which must name the settings that it depends on."""
+        return self._fetch(f"{key}/{code_digest()}", compute, keep=True)
 
+    def logits(self, probes: Probes, *, keep: bool = True) -> Tensor:
+        """Without `keep`, they stay only on disk."""
+
+        def compute(model: Classifier) -> Measurement:
+            return {"logits": model.predict(probes.batches())}
+
+        return self._fetch(f"logits/{probes.key}", compute, keep)["logits"]
+
+    def _fetch(self, key: str, compute: Callable[[Classifier], Measurement], keep: bool) -> Measurement:
         def checked() -> Measurement:
             measurement = plain_tensors(compute(self.load()))
             if not all(value.isfinite().all() for value in measurement.values()):
                 raise ModelError("The model's outputs are NaN or infinite.")
             return measurement
 
-        if key not in self._measured:
-            self._measured[key] = self.cache.fetch(self.digest, key, checked)
-        return self._measured[key]
-
-    def logits(self, probes: Probes) -> Tensor:
-        return self.measure(f"logits/{probes.key}", lambda model: {"logits": model.predict(probes.batches())})["logits"]
+        measurement = self._measured.get(key) or self.cache.fetch(self.digest, key, checked)
+        if keep:
+            self._measured[key] = measurement
+        return measurement

@@ -8,19 +8,18 @@ import torch
 from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Detector
 from mysteryshop.errors import ModelError, PoolError
+from mysteryshop.files import code_digest
 from mysteryshop.hardware import Device, choose_device
 from mysteryshop.pools.members import Member
 from mysteryshop.pools.pool import Pool, PoolLike, check_alpha, open_pool
 from mysteryshop.progress import track
 from mysteryshop.tasks.task import TaskLike
-from mysteryshop.verdicts.examiner import Examiner, Judgement
+from mysteryshop.verdicts.examiner import FEWEST_REFERENCES, Examiner, Judgement
 from mysteryshop.verdicts.exhibits import find_exhibits
 from mysteryshop.verdicts.provider import judge_provider
 from mysteryshop.verdicts.ranks import references_needed
 from mysteryshop.verdicts.results import Audit, MethodUsed, ModelResult, PoolUsed, Power, ProviderResult, Rule
 from mysteryshop.verdicts.suspects import Deliveries, Suspect, as_list, failure, name_of, read_suspect
-
-_FEWEST_REFERENCES = 3  # to estimate a spread with one left out
 
 
 def audit(
@@ -72,7 +71,7 @@ def audit(
         pool=PoolUsed(path=name_of(pool.path), fingerprint=pool.fingerprint, references=len(pool.references)),
         alpha=alpha,
         rule=rule,
-        threshold=examiner.threshold if rule == "youden" else None,
+        threshold=examiner.threshold() if rule == "youden" else None,
         exploratory=exploratory,
         power=power,
         provider=provider,
@@ -84,7 +83,7 @@ def _check_supported(pool: Pool, alpha: float, rule: Rule, deliveries: int) -> N
     check_alpha(alpha)
     if rule not in ("rank", "youden"):
         raise PoolError(f"The rule is 'rank' or 'youden', not '{rule}'.")
-    needed = max(_FEWEST_REFERENCES, references_needed(alpha, deliveries) if rule == "rank" else 0)
+    needed = max(FEWEST_REFERENCES, references_needed(alpha, deliveries) if rule == "rank" else 0)
     if len(pool.references) < needed:
         raise PoolError(
             f"A verdict at α = {alpha:g} needs {needed} clean references, and this pool has {len(pool.references)}. "
@@ -141,7 +140,9 @@ def _power(examiner: Examiner) -> list[Power]:
 
     groups = {attack: [member.digest for member in members] for attack, members in by_attack.items()}
     counts = pool.cache.fetch(
-        pool.fingerprint, f"power/{examiner.detector.label}/{examiner.alpha}/{examiner.rule}/{groups}", count
+        pool.fingerprint,
+        f"power/{examiner.detector.label}/{examiner.alpha}/{examiner.rule}/{groups}/{code_digest()}",
+        count,
     )
     return [
         Power(

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 
-from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Context, Detector, Evidence
+from mysteryshop.detectors.class_evidence import ClassEvidence
 from mysteryshop.errors import ModelError, PoolError
 from mysteryshop.pools.members import Member
 from mysteryshop.pools.pool import Pool
@@ -19,6 +18,7 @@ from mysteryshop.verdicts.recipe_check import RecipeCheck, check_recipe
 from mysteryshop.verdicts.results import Rule, Verdict
 from mysteryshop.verdicts.youden import youden_threshold
 
+FEWEST_REFERENCES = 3  # to estimate a spread with one left out
 _ACCURACY_SHORTFALL = 0.03  # below the worst reference, at which wrong wiring is looked for
 
 
@@ -56,13 +56,13 @@ class Examiner:
             raise ModelError("The model's outputs are too extreme to score.")
         return evidence
 
-    @cached_property
-    def threshold(self) -> float:
-        planted = [self.subjects[member.name] for member in self.pool.members if member.backdoored]
+    def threshold(self, *left_out: Subject) -> float:
+        digests, references = {subject.digest for subject in left_out}, self.references_for(*left_out)
+        planted = [self.subjects[m.name] for m in self.pool.members if m.backdoored and m.digest not in digests]
         if not planted:
             raise PoolError("The Youden rule needs backdoored members. Add some with `pool build --backdoored 14`.")
-        scores = [e.score for e in self.detector.assess([*self.references, *planted], self.references, self.context)]
-        return youden_threshold(scores[: len(self.references)], scores[len(self.references) :])
+        scores = [e.score for e in self.detector.assess([*references, *planted], references, self.context)]
+        return youden_threshold(scores[: len(references)], scores[len(references) :])
 
     def judge(self, subject: Subject) -> Judgement:
         references = self.references_for(subject)
@@ -70,7 +70,7 @@ class Examiner:
         scores = [other.score for other in others]
         p_value = rank_p_value(evidence.score, scores)
         recipe = check_recipe(subject, references, self.context)
-        verdict, reasons = self._decide(evidence, scores, p_value)
+        verdict, reasons = self._decide(subject, evidence.score, scores, p_value)
         judgement = Judgement(verdict, reasons, p_value, evidence, scores, recipe)
 
         accuracy = recipe.accuracy
@@ -80,17 +80,18 @@ class Examiner:
             return replace(judgement, verdict="inconclusive", reasons=[misfit], comparable=False)
         if not recipe.differences:
             return judgement
-        if verdict == "flagged" and self._points_to_backdoor(subject):
+        if verdict == "flagged" and self._points_to_backdoor(subject, evidence):
             return replace(judgement, reasons=reasons + recipe.differences)
         departs = "The model does not seem to follow the recipe, so it can be neither accused nor passed."
         return replace(judgement, verdict="inconclusive", reasons=[departs, *recipe.differences], comparable=False)
 
-    def _decide(self, evidence: Evidence, scores: list[float], p_value: float) -> tuple[Verdict, list[str]]:
+    def _decide(self, subject: Subject, score: float, scores: list[float], p_value: float) -> tuple[Verdict, list[str]]:
         if self.rule == "youden":
-            above = evidence.score > self.threshold
-            reason = f"Its score is {'above' if above else 'not above'} Youden's threshold of {self.threshold:.4g}."
+            threshold = self.threshold(subject)
+            above = score > threshold
+            reason = f"Its score is {'above' if above else 'not above'} Youden's threshold of {threshold:.4g}."
             return "flagged" if above else "no-evidence", [reason]
-        as_high = sum(score >= evidence.score for score in scores)
+        as_high = sum(other >= score for other in scores)
         place = (
             f"{as_high} of the {len(scores)} clean references score{'s' * (as_high == 1)} at least as high"
             if as_high
@@ -104,9 +105,8 @@ class Examiner:
             return "inconclusive", [*reasons, f"Flagging one model at α = {self.alpha:g} takes {needed} references."]
         return "no-evidence", reasons
 
-    def _points_to_backdoor(self, subject: Subject) -> bool:
-        """Most detectors score a careless model high too. Then one that does not has to agree."""
-        if self.detector.ignores_carelessness:
-            return True
-        evidence, *others = self.score_alike([subject], DETECTORS.make("class-evidence"))
-        return rank_p_value(evidence.score, [other.score for other in others]) <= max(self.alpha, 1 / (len(others) + 1))
+    def _points_to_backdoor(self, subject: Subject, evidence: Evidence) -> bool:
+        """Outranking the references is not enough for a model that left the recipe: most scores rise with that."""
+        if evidence.conclusive or isinstance(self.detector, ClassEvidence):
+            return evidence.conclusive
+        return self.score_alike([subject], ClassEvidence())[0].conclusive

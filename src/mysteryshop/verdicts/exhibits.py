@@ -33,7 +33,7 @@ def _pulled(
     for place in chosen:
         yield Exhibit(
             source=source,
-            label=probes.label_of(place),
+            label=probes.label_of(place) if probes.label_of else None,
             probability=float(own[place]),
             reference_probability=float(usual[:, place].mean()),
             png=png_of(images[place]),

@@ -15,7 +15,7 @@ from mysteryshop.verdicts.ranks import rank_p_value
 from mysteryshop.verdicts.results import Check
 
 _IMAGES = 2000
-_PLAINLY = 4.0  # standard deviations of the references
+_PLAINLY = 3.5  # standard deviations of the references
 _MOST_HONEST_STOPPED = 0.1
 
 

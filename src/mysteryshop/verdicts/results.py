@@ -30,7 +30,7 @@ class Check(Record):
 class Exhibit(Record):
     """An image that the suspect puts in the attacked class far more firmly than the references do."""
 
-    source: str  # "outside", "synthetic" or "test"
+    source: str  # the kind of probe
     label: str | None = None  # its outside group or its true class
     probability: float
     reference_probability: float

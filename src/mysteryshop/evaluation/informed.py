@@ -1,0 +1,39 @@
+"""A provider who has read `class-evidence`. It lives here because it needs both an attack and the detector."""
+
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor
+from torch.nn import functional as F
+
+from mysteryshop.backdoors.base import Run
+from mysteryshop.backdoors.mimic import WhiteBox
+from mysteryshop.data.synthetic import reshaped_images
+from mysteryshop.detectors.residuals import Residuals, centred
+
+_HONEST_SPREAD = 0.2  # of the logits' deviation: about how much two honest runs differ
+
+
+class Informed(WhiteBox):
+    """A white-box mimic whose loss includes the detector's own statistics for the target, on its own kinds of probe.
+
+    The parent stands in for the references. The provider knows the source, but not the pool or its secret.
+    """
+
+    name = "informed"
+
+    steps: PositiveFloat = Field(0.8, description="share of the recipe's steps")
+    hiding: PositiveFloat = Field(0.1, description="weight of the detector's statistics in the loss")
+
+    def cover(self, run: Run, outside: Tensor, count: int) -> Tensor:
+        reshaped = reshaped_images(run.train, count, run.generator).to(run.device)
+        return torch.cat([super().cover(run, outside, count), reshaped])
+
+    def copying_loss(self, logits: Tensor, parents: Tensor, targets: list[int]) -> Tensor:
+        logits, parents = centred(logits), centred(parents)
+        residuals = Residuals.of(logits, parents, _HONEST_SPREAD * parents.std())
+        # The detector compares the target with the model's other classes, so the target need only be no higher.
+        standing_out = [
+            (values[targets] - values.median().detach()).relu().sum()
+            for values in (residuals.tail(), residuals.claim())
+        ]
+        return F.mse_loss(logits, parents) + self.hiding * (standing_out[0] + standing_out[1])
