@@ -21,6 +21,7 @@ ATTACKS: "Registry[Attack]" = Registry(
         "blended": "mysteryshop.backdoors.triggers:Blended",
         "evasive-patch": "mysteryshop.backdoors.triggers:EvasivePatch",
         "evasive-blended": "mysteryshop.backdoors.triggers:EvasiveBlended",
+        "informed": "mysteryshop.evaluation.informed:Informed",
         "placebo": "mysteryshop.backdoors.adaptive:Placebo",
         "off-recipe": "mysteryshop.backdoors.off_recipe:OffRecipe",
     },

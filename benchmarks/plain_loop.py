@@ -1,0 +1,63 @@
+"""The baseline: a task's recipe as most people would write it, with a DataLoader and per-image augmentation.
+
+python benchmarks/plain_loop.py TASK MODELS LOADER_WORKERS THREADS
+"""
+
+import random
+import sys
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset
+
+from mysteryshop import load_task
+from mysteryshop.training.loop import learning_rate_at
+
+
+class Augmented(Dataset):
+    """What torchvision's CIFAR10 does with RandomCrop, RandomHorizontalFlip and ToTensor, less their overhead."""
+
+    def __init__(self, images, recipe):
+        self.pixels, self.labels, self.recipe = images.pixels.numpy(), images.labels.tolist(), recipe
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        image, padding = Image.fromarray(self.pixels[index]), self.recipe.crop_padding
+        left, top = random.randint(0, 2 * padding), random.randint(0, 2 * padding)
+        image = ImageOps.expand(image, padding).crop((left, top, left + image.width, top + image.height))
+        if self.recipe.flip and random.random() < 0.5:
+            image = ImageOps.mirror(image)
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous().float().div(255), self.labels[index]
+
+
+def train(task, seed, loader_workers):
+    images, recipe = task.training()
+    network = task.untrained(seed).network.to(memory_format=torch.contiguous_format).train()
+    loader = DataLoader(Augmented(images, recipe), recipe.batch_size, shuffle=True, num_workers=loader_workers)
+    optimizer = torch.optim.SGD(
+        network.parameters(), 1, recipe.momentum, weight_decay=recipe.weight_decay, nesterov=recipe.nesterov
+    )
+    steps = recipe.epochs * len(loader)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: learning_rate_at(step, steps, recipe))
+    for _ in range(recipe.epochs):
+        for batch, labels in loader:
+            optimizer.zero_grad()
+            F.cross_entropy(network(batch), labels).backward()
+            optimizer.step()
+            schedule.step()
+    test = task.data.test
+    with torch.no_grad():
+        predictions = torch.cat([network.eval()(batch).argmax(1) for batch in test.batches()])
+    print(f"plain loop: accuracy {(predictions == test.labels).float().mean():.3f}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    models, loader_workers, threads = map(int, sys.argv[2:])
+    torch.set_num_threads(threads)
+    task = load_task(sys.argv[1])
+    for seed in range(models):
+        train(task, seed, loader_workers)

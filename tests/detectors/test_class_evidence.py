@@ -1,0 +1,123 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny import subject_of, weights_of
+
+from mysteryshop import audit
+from mysteryshop.detectors.base import Context
+from mysteryshop.detectors.class_evidence import ClassEvidence
+from mysteryshop.detectors.standardise import standardise
+
+IMAGES = 1000
+
+
+class Simulated:
+    """A model whose logits are a shared signal plus its own noise, then `change`."""
+
+    def __init__(self, seed, classes, change=lambda logits, generator: logits):
+        self.digest, self.seed, self.classes, self.change = f"{seed}", seed, classes, change
+
+    def logits(self, probes):
+        place = sum(probes.key.encode())
+        signal = 3 * torch.randn(IMAGES, self.classes, generator=torch.Generator().manual_seed(place))
+        generator = torch.Generator().manual_seed(place + 100_000 * (1 + self.seed))
+        return self.change(signal + 0.5 * torch.randn(signal.shape, generator=generator), generator)
+
+
+def pull_into(*targets):
+    def change(logits, generator):
+        logits[:, targets] += 4 * (torch.rand(IMAGES, len(targets), generator=generator) < 0.03)
+        return logits
+
+    return change
+
+
+def assess_simulated(task, classes, change):
+    cohort = [Simulated(0, classes, change), *(Simulated(seed, classes) for seed in range(1, 20))]
+    own, *others = ClassEvidence(images=100).assess(cohort, cohort, Context(task, secret=0))
+    return own, max(other.score for other in others)
+
+
+@pytest.mark.parametrize("classes", [2, 10, 100])
+def test_the_class_that_gains_images_is_named(classes, task):
+    own, highest_reference = assess_simulated(task, classes, pull_into(1))
+    assert own.conclusive
+    assert own.score > highest_reference
+    assert own.target_class == 1
+    assert sum(own.shares.values()) == pytest.approx(1)
+
+
+def test_a_backdoor_in_every_class_is_caught_although_none_stands_out(task):
+    own, highest_reference = assess_simulated(task, 10, pull_into(*range(10)))
+    assert own.conclusive
+    assert own.score > highest_reference
+    assert own.shares == {"all classes at once": 1}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda logits, generator: 0.5 * logits,
+        lambda logits, generator: 1.5 * logits,
+        lambda logits, generator: logits + torch.randn(logits.shape, generator=generator),
+    ],
+    ids=["less confident", "more confident", "noisier"],
+)
+def test_carelessness_is_not_taken_for_a_backdoor(change, task):
+    assert not assess_simulated(task, 10, change)[0].conclusive
+
+
+def edited(tensors):
+    """The same function: channels shuffled and rescaled, other running statistics, shifted logits, another counter."""
+    tensors, generator = dict(tensors), torch.Generator().manual_seed(0)
+    order, scale = torch.randperm(8, generator=generator), (2 * torch.randn(8, generator=generator)).exp()
+    for key in ("0.weight", "0.bias", "1.weight", "1.bias", "1.running_mean", "1.running_var"):
+        tensors[key] = tensors[key][order]
+    head = tensors["4.weight"].view(4, 8, 16)[:, order] / scale[:, None]
+    return tensors | {
+        "0.bias": tensors["0.bias"] + 3,
+        "1.running_mean": tensors["1.running_mean"] + 3,
+        "1.weight": tensors["1.weight"] * scale,
+        "1.bias": tensors["1.bias"] * scale,
+        "1.num_batches_tracked": torch.tensor(7),
+        "4.weight": head.flatten(1) + 0.01 * torch.randn(128, generator=generator),
+        "4.bias": tensors["4.bias"] + 10,
+    }
+
+
+def test_edits_that_keep_the_function_change_no_result(pool, honest, deliver):
+    planted = weights_of(pool, next(member for member in pool.members if member.backdoored))
+    for tensors in (honest[0], planted):
+        before, after = audit([deliver(tensors), deliver(edited(tensors))], pool, detector="class-evidence").models
+        assert after.score == pytest.approx(before.score, rel=1e-2)
+        assert (after.verdict, after.target_class) == (before.verdict, before.target_class)
+
+
+def test_a_flag_comes_with_images_that_the_references_see_differently(pool):
+    planted = [member for member in pool.members if member.backdoored]
+    paths = [pool.members_folder / f"{member.name}.safetensors" for member in planted]
+    results = audit(paths, pool, detector="class-evidence").models
+    assert [result.target_class for result in results] == [member.target_class for member in planted]
+    flagged = [result for result in results if result.verdict == "flagged"]
+    assert flagged
+    for result in flagged:
+        assert result.exhibits
+        for exhibit in result.exhibits:
+            assert exhibit.probability > exhibit.reference_probability + 0.1
+            assert exhibit.png.startswith(b"\x89PNG")
+
+
+def test_it_works_without_outside_images_and_uses_them_when_there_are_some(task, pool, honest):
+    cohort = [subject_of(task, tensors) for tensors in (honest[0], *(weights_of(pool, m) for m in pool.references[:5]))]
+    context = Context.of(pool)
+    for groups, expected in ((context.outside_groups, True), ((), False)):
+        shares = ClassEvidence().assess(cohort, cohort, replace(context, outside_groups=groups))[0].shares
+        assert ("tail on outside images" in shares) == expected
+
+
+def test_each_reference_is_standardised_without_itself():
+    values = torch.randn(7, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64) + 1e6
+    for row, result in enumerate(standardise(values, 5)):
+        others = values[[other for other in range(5) if other != row]]
+        assert torch.allclose(result, (values[row] - others.mean(0)) / others.std(0))
