@@ -20,7 +20,8 @@ _LEAST_SPREAD = 0.003  # of a logarithm: so small a difference means nothing, ho
 _NEGLIGIBLE = 0.1  # statistics are about 1; without a floor, the logs of those near 0 would be all noise
 _POWER = 4  # of the mean that fuses the statistics: one kind of probe may be the only one near the backdoor
 _CLAIM_WEIGHT = 0.75  # honest models reach high claims more often than high tails
-_CLEAR_MARGIN = 2.5  # above the largest of as many normal draws as there are classes
+_HARMLESS_NOISE = 1.25  # times that of the references
+_CLEAR_MARGIN = 2.0  # above the largest of as many normal draws as there are classes
 
 
 class ClassEvidence(Detector):
@@ -59,21 +60,24 @@ class ClassEvidence(Detector):
         powers = (excesses * torch.tensor([_CLAIM_WEIGHT if "claim" in name else 1 for name in per_class])) ** _POWER
         class_scores = powers.mean(2) ** (1 / _POWER)
         # A backdoor in every class leaves no class odd. Carelessness can raise either sign of it, but not both.
-        spread_scores = standardise(overall, len(references), least_spread=_LEAST_SPREAD).amin(1)
+        spread_scores = standardise(overall[:, :2], len(references), least_spread=_LEAST_SPREAD).amin(1)
         clear = math.sqrt(2 * math.log(len(context.task.classes))) + _CLEAR_MARGIN
+        # The further a model lies from the references as a whole, the more its classes differ by chance.
+        noisier = ((overall - others_mean(overall, len(references)))[:, 2].exp() / _HARMLESS_NOISE).clamp(min=1)
 
         def evidence(row: int) -> Evidence:
             target = int(class_scores[row].argmax())
             score, parts = float(class_scores[row, target]), powers[row, target]
             shares = dict(zip(per_class, (parts / parts.sum().clamp(min=1e-12)).tolist(), strict=True))
+            conclusive = bool(score >= clear * noisier[row] or spread_scores[row] >= clear)
             if spread_scores[row] > score:
                 score, shares = float(spread_scores[row]), {"all classes at once": 1.0}
-            return Evidence(score, target, None, class_scores[row].tolist(), shares, conclusive=score >= clear)
+            return Evidence(score, target, None, class_scores[row].tolist(), shares, conclusive)
 
         return [evidence(cohort.index(subject)) for subject in subjects]
 
     def _statistics(self, cohort: list[Subject], references: int, context: Context) -> tuple[dict[str, Tensor], Tensor]:
-        """Logs of the per-class statistics [model, class] by name, and the two overall ones [model, 2]."""
+        """Logs of the per-class statistics [model, class] by name, and the overall ones [model, 3]."""
         per_class: dict[str, list[Tensor]] = {}
         overall = []
         for source, probes in self.probe_sets(context).items():
@@ -88,7 +92,7 @@ class ClassEvidence(Detector):
                 per_class.setdefault(f"tail on {source} images", []).append(residuals.tail())
                 per_class.setdefault(f"claim on {source} images", []).append(residuals.claim())
                 if source == "training":
-                    overall.append(torch.stack([residuals.one_sidedness(), unexplained(own, usual)]))
+                    overall.append(torch.stack([residuals.one_sidedness(), unexplained(own, usual), residuals.noise()]))
         logs = {name: (torch.stack(rows).relu() + _NEGLIGIBLE).log() for name, rows in per_class.items()}
         return logs, torch.stack(overall)
 

@@ -67,6 +67,10 @@ class Residuals:
         """Per class, the squared excess wherever the model believes in it, so also where the rivals were lowered."""
         return (self.logits.softmax(1) * self.excess.relu().square()).mean(0) * self.logits.shape[1]
 
+    def noise(self) -> Tensor:
+        """Log of the usual size of the excess in a typical class."""
+        return (self.excess - self.excess.mean(0)).abs().mean(0).median().clamp(min=_TINY).log()
+
     def one_sidedness(self) -> Tensor:
         """Log of the upper tail over the lower one, averaged over the classes. Honest noise goes both ways alike."""
         excess = self.excess - self.excess.mean(0)
