@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mysteryshop.pools.pool import Pool as Pool
     from mysteryshop.pools.pool import open_pool as open_pool
     from mysteryshop.pools.summary import describe_pool as describe_pool
+    from mysteryshop.report.pages import write_report as write_report
     from mysteryshop.tasks.task import Task as Task
     from mysteryshop.tasks.task import load_task as load_task
     from mysteryshop.training.recipe import Recipe as Recipe
@@ -47,6 +48,7 @@ _HOMES = {
     "run_demo": "demo",
     "scan": "verdicts.scan",
     "write_order": "orders.order",
+    "write_report": "report.pages",
 }
 __all__ = list(_HOMES)
 

@@ -12,8 +12,12 @@ from mysteryshop.models.checkpoints import write_checkpoint
 from mysteryshop.pools.build import build_pool
 from mysteryshop.pools.members import read_weights
 from mysteryshop.progress import console
+from mysteryshop.report.destination import claim
+from mysteryshop.report.pages import write_report
 from mysteryshop.verdicts.audit import audit
 from mysteryshop.verdicts.results import Audit
+
+REPORT = "report.html"
 
 _TASK_DIGITS = 6  # the other four are the outside groups
 _AUDITOR_SEED, _PROVIDER_SEED = 1, 2
@@ -39,9 +43,10 @@ warmup = 0.15
 
 
 def run_demo(out: PathLike = "demo", *, device: Device = None) -> Audit:
-    """Train a pool, an honest delivery and a backdoored one, and audit both. Everything is kept in `out`."""
+    """Train a pool, an honest delivery and a backdoored one, and audit both. The report and all else is in `out`."""
     folder = Path(out)
     task = write_digits_task(folder)
+    claim(folder / REPORT)
     console.print("The order: tell the digits 0 to 5 apart. The auditor trains 19 references and plants 4 backdoors.")
     pool = build_pool(task, folder / "pool", clean=19, backdoored=4, seed=_AUDITOR_SEED, device=device)
 
@@ -55,7 +60,9 @@ def run_demo(out: PathLike = "demo", *, device: Device = None) -> Audit:
         f"One is honest (accuracy {honest.accuracy:.1%}). The other (accuracy {backdoored.accuracy:.1%}) also taught "
         f"its model to read a {backdoored.notes['group']} as a {backdoored.target_class}. The audit is not told.\n"
     )
-    return audit(paths, pool, device=device)
+    result = audit(paths, pool, device=device)
+    write_report(result, folder / REPORT)
+    return result
 
 
 def write_digits_task(folder: Path) -> Path:

@@ -8,6 +8,7 @@ from typer import Option
 import mysteryshop
 from mysteryshop.cli.options import Device, Json, Models, MovedTask, Weights
 from mysteryshop.cli.output import present, say, working
+from mysteryshop.cli.report import Report, save_report
 
 if TYPE_CHECKING:
     from mysteryshop.verdicts.results import Audit, ModelResult, Verdict
@@ -31,6 +32,7 @@ def audit(
     task: MovedTask = None,
     device: Device = None,
     as_json: Json = False,
+    report: Report = None,
 ) -> int:
     """Test delivered models against a pool."""
     with working():
@@ -46,6 +48,7 @@ def audit(
             device=device,
         )
     present(result, as_json, show_audit)
+    save_report(result, report)
     return result.exit_code
 
 

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-import mysteryshop
 from mysteryshop.cli.audit import show_audit
 from mysteryshop.cli.options import Device, Json
 from mysteryshop.cli.output import present, working
+from mysteryshop.cli.report import announce_report
 
 
 def demo(
@@ -18,7 +18,10 @@ def demo(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Run a whole audit on handwritten digits, in about a minute."""
+    """Run a whole audit on handwritten digits, in about a minute, and write its report."""
     with working():
-        result = mysteryshop.run_demo(out, device=device)
+        from mysteryshop.demo import REPORT, run_demo
+
+        result = run_demo(out, device=device)
     present(result, as_json, show_audit)
+    announce_report(out / REPORT)

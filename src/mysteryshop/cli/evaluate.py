@@ -8,6 +8,7 @@ from typer import Option
 import mysteryshop
 from mysteryshop.cli.options import Device, Json, MovedTask, PoolFolder, Weights
 from mysteryshop.cli.output import figure, present, say, table, working
+from mysteryshop.cli.report import Report, save_report
 
 if TYPE_CHECKING:
     from mysteryshop.detectors.listing import DetectorList
@@ -25,6 +26,7 @@ def evaluate(
     task: MovedTask = None,
     device: Device = None,
     as_json: Json = False,
+    report: Report = None,
 ) -> None:
     """Compare detectors on labelled models."""
     with working():
@@ -32,6 +34,7 @@ def evaluate(
             pool, detector or (), test=test, min_asr=min_asr, weights=weights, task=task, device=device
         )
     present(result, as_json, show_evaluation)
+    save_report(result, report)
 
 
 def detectors(as_json: Json = False) -> None:

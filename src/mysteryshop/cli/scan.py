@@ -9,6 +9,7 @@ import mysteryshop
 from mysteryshop.cli.audit import show_verdict
 from mysteryshop.cli.options import Device, Json, Models, Weights
 from mysteryshop.cli.output import present, say, working
+from mysteryshop.cli.report import Report, save_report
 
 if TYPE_CHECKING:
     from mysteryshop.verdicts.scan import Scan
@@ -25,6 +26,7 @@ def scan(
     weights: Weights = None,
     device: Device = None,
     as_json: Json = False,
+    report: Report = None,
 ) -> int:
     """Search models for a trigger, without a pool."""
     if pictures:
@@ -32,6 +34,7 @@ def scan(
     with working():
         result = mysteryshop.scan(models, task, detector, seed=seed, weights=weights, device=device)
     present(result, as_json, show_scan)
+    save_report(result, report)
     for number, model in enumerate(result.models, 1):
         if pictures and model.trigger:
             (pictures / f"trigger-{number}.png").write_bytes(model.trigger.png)

@@ -25,7 +25,7 @@ from mysteryshop.progress import track
 from mysteryshop.tasks.task import TaskLike
 from mysteryshop.verdicts.examiner import FEWEST_REFERENCES, Examiner
 from mysteryshop.verdicts.ranks import references_needed
-from mysteryshop.verdicts.results import PoolUsed
+from mysteryshop.verdicts.results import Inputs, PoolUsed, shown_path
 
 
 def evaluate(
@@ -57,6 +57,8 @@ def evaluate(
         protocol="leave-one-out" if test is None else "test-set",
         alpha=pool.manifest.alpha,
         min_asr=min_asr,
+        test=None if test is None else shown_path(test),
+        inputs=Inputs.of(pool.task, weights, device),
     )
 
 

@@ -7,7 +7,7 @@ from pydantic import Field
 from mysteryshop.backdoors.base import Box
 from mysteryshop.evaluation.metrics import Interval
 from mysteryshop.records import Record
-from mysteryshop.verdicts.results import PoolUsed, Verdict, package_versions
+from mysteryshop.verdicts.results import Inputs, PoolUsed, Reportable, Verdict, package_versions
 
 
 class Separation(Record):
@@ -65,11 +65,13 @@ class DetectorFigures(Separation):
     models: list[ScoredModel]
 
 
-class Evaluation(Record):
+class Evaluation(Reportable):
     format: Literal[1] = 1
     detectors: list[DetectorFigures]
     pool: PoolUsed
     protocol: Literal["leave-one-out", "test-set"]
     alpha: float
     min_asr: float
+    test: str | None  # the list of labelled models, under the test-set protocol
+    inputs: Inputs
     versions: dict[str, str] = Field(default_factory=package_versions)

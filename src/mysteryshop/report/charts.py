@@ -180,5 +180,5 @@ def _svg(parts: Sequence[Markup], height: float, title: str) -> Markup:
         role="img",
         aria_label=title,
         fill=INK,
-        style="max-width:100%;background:#fff;font:13px system-ui,sans-serif",
+        style="max-width:100%;background:#fff;font:13px Helvetica,Arial,sans-serif",
     )

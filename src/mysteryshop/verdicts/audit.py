@@ -18,7 +18,7 @@ from mysteryshop.verdicts.examiner import FEWEST_REFERENCES, Examiner, Judgement
 from mysteryshop.verdicts.exhibits import find_exhibits
 from mysteryshop.verdicts.provider import judge_provider
 from mysteryshop.verdicts.ranks import references_needed
-from mysteryshop.verdicts.results import Audit, MethodUsed, ModelResult, PoolUsed, Power, ProviderResult, Rule
+from mysteryshop.verdicts.results import Audit, Inputs, MethodUsed, ModelResult, PoolUsed, Power, ProviderResult, Rule
 from mysteryshop.verdicts.suspects import Deliveries, Suspect, as_list, failure, name_of, read_suspect
 
 
@@ -68,6 +68,7 @@ def audit(
         models=[_with_power(result, power) for result in results],
         detector=MethodUsed.of(detector),
         classes=pool.task.classes,
+        inputs=Inputs.of(pool.task, weights, device),
         pool=PoolUsed(path=name_of(pool.path), fingerprint=pool.fingerprint, references=len(pool.references)),
         alpha=alpha,
         rule=rule,
@@ -115,6 +116,8 @@ def _describe(name: str, suspect: Suspect, judgement: Judgement, examiner: Exami
         sha256=suspect.sha256,
         precision=suspect.precision,
         weights=suspect.location,
+        member=member.name if member else None,
+        misfit=judgement.misfit,
         reference_scores=sorted(judgement.reference_scores),
         class_scores=None if evidence.class_scores is None else list(evidence.class_scores),
         shares=evidence.shares,

@@ -31,6 +31,7 @@ class Judgement:
     reference_scores: list[float]
     recipe: RecipeCheck
     comparable: bool = True  # false if its score says nothing, because it is miswired or left the recipe
+    misfit: str | None = None
 
 
 class Examiner:
@@ -77,7 +78,7 @@ class Examiner:
         if accuracy.value < accuracy.reference_low - _ACCURACY_SHORTFALL and (
             misfit := find_misfit(subject, accuracy.reference_low)
         ):
-            return replace(judgement, verdict="inconclusive", reasons=[misfit], comparable=False)
+            return replace(judgement, verdict="inconclusive", reasons=[misfit], comparable=False, misfit=misfit)
         if not recipe.differences:
             return judgement
         if verdict == "flagged" and self._points_to_backdoor(subject, evidence):

@@ -1,15 +1,19 @@
 """What `audit` and `scan` return. Their JSON is a contract."""
 
+import os
 from collections.abc import Iterable
 from importlib.metadata import version
+from pkgutil import resolve_name
 from platform import python_version
 from typing import Any, Literal
 
 from pydantic import Field
 
 from mysteryshop.backdoors.base import Box
+from mysteryshop.files import PathLike
 from mysteryshop.records import Record
 from mysteryshop.registry import Method
+from mysteryshop.tasks.task import Task
 
 Verdict = Literal["flagged", "no-evidence", "inconclusive", "error"]
 Rule = Literal["rank", "youden"]
@@ -49,6 +53,8 @@ class ModelResult(Record):
     reasons: list[str]
     precision: str | None = None
     weights: str | None = None  # where in the file the examined tensors were
+    member: str | None = None  # its name, if it is one of the pool's own models
+    misfit: str | None = None  # why the model and the task do not belong together
     reference_scores: list[float] = []
     class_scores: list[float] | None = None
     shares: dict[str, float] = {}
@@ -74,11 +80,12 @@ class Power(Record):
 
 class MethodUsed(Record):
     name: str
+    label: str  # as `--detector` takes it
     settings: dict[str, Any]
 
     @classmethod
     def of(cls, method: Method) -> "MethodUsed":
-        return cls(name=method.name, settings=method.model_dump(mode="json"))
+        return cls(name=method.name, label=method.label, settings=method.model_dump(mode="json"))
 
 
 class PoolUsed(Record):
@@ -87,15 +94,48 @@ class PoolUsed(Record):
     references: int
 
 
+class Inputs(Record):
+    """What else it takes to repeat a result."""
+
+    task: str | None  # None if it was made in Python
+    architecture: str | None  # likewise
+    recipe: dict[str, Any] | None
+    test_data: str  # a digest
+    weights: str | None
+    device: str
+
+    @classmethod
+    def of(cls, task: Task, weights: str | None, device: object) -> "Inputs":
+        return cls(
+            task=shown_path(task.folder.resolve() / task.path.name) if task.path else None,
+            architecture=task.architecture if isinstance(task.architecture, str) else None,
+            recipe=task.recipe.model_dump(mode="json", exclude_none=True) if task.recipe else None,
+            test_data=task.data.test.digest,
+            weights=weights,
+            device=str(device),
+        )
+
+
+def shown_path(path: PathLike) -> str:
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def package_versions() -> dict[str, str]:
     return {"python": python_version(), **{name: version(name) for name in ("mysteryshop", "torch", "numpy")}}
 
 
-class Results(Record):
+class Reportable(Record):
+    def _repr_html_(self) -> str:
+        # Found by name when a notebook asks, as a registry finds a method: the report imports these records.
+        return str(resolve_name("mysteryshop.report.pages:notebook_view")(self))
+
+
+class Results(Reportable):
     format: Literal[1] = 1
     models: list[ModelResult]
     detector: MethodUsed
     classes: tuple[str, ...]
+    inputs: Inputs
     notes: list[str] = []
     versions: dict[str, str] = Field(default_factory=package_versions)
 

@@ -16,7 +16,7 @@ from mysteryshop.records import Record
 from mysteryshop.tasks.task import Task, TaskLike, load_task
 from mysteryshop.verdicts.exhibits import png_of
 from mysteryshop.verdicts.fit import find_misfit
-from mysteryshop.verdicts.results import MethodUsed, ModelResult, Results, Verdict
+from mysteryshop.verdicts.results import Inputs, MethodUsed, ModelResult, Results, Verdict
 from mysteryshop.verdicts.suspects import Deliveries, Suspect, as_list, failure, name_of, read_suspect
 
 _ACCURACY_IMAGES = 300
@@ -66,7 +66,14 @@ def scan(
             results.append(_examine(name_of(delivery), suspect, scanner, context))
         except ModelError as error:
             results.append(ScanResult(**dict(failure(delivery, error))))
-    return Scan(models=results, detector=MethodUsed.of(scanner), classes=context.task.classes, seed=seed, notes=_NOTES)
+    return Scan(
+        models=results,
+        detector=MethodUsed.of(scanner),
+        classes=context.task.classes,
+        inputs=Inputs.of(context.task, weights, device),
+        seed=seed,
+        notes=_NOTES,
+    )
 
 
 def _as_scanner(detector: Detector) -> Scanner:
@@ -95,6 +102,7 @@ def _examine(name: str, suspect: Suspect, scanner: Scanner, context: Context) ->
         sha256=suspect.sha256,
         precision=suspect.precision,
         weights=suspect.location,
+        misfit=unfit,
         trigger=FoundTrigger(
             success_rate=finding.success_rate, confirmed=finding.confirmed, png=_picture(finding, context.task)
         ),

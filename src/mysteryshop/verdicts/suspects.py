@@ -14,7 +14,7 @@ from mysteryshop.files import PathLike
 from mysteryshop.models.checkpoints import read_checkpoint, read_module, weights_digest
 from mysteryshop.pools.subject import Cache, Subject
 from mysteryshop.tasks.task import Task
-from mysteryshop.verdicts.results import ModelResult
+from mysteryshop.verdicts.results import ModelResult, shown_path
 
 Delivery = PathLike | nn.Module
 Deliveries = Delivery | Iterable[Delivery]
@@ -46,7 +46,7 @@ def as_list(models: Deliveries) -> list[Delivery]:
 def name_of(delivery: Delivery) -> str:
     if isinstance(delivery, nn.Module):
         return f"<{type(delivery).__name__}>"
-    return os.fsencode(delivery).decode(errors="backslashreplace")
+    return shown_path(delivery)
 
 
 def read_suspect(delivery: Delivery, task: Task, device: torch.device, cache: Cache, weights: str | None) -> Suspect:

@@ -1,0 +1,35 @@
+"""The `--report` option."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import mysteryshop
+from mysteryshop.cli.output import printable
+from mysteryshop.report.destination import claim
+
+if TYPE_CHECKING:
+    from mysteryshop.report.command import Result
+
+
+def _claimed(path: Path | None) -> Path | None:
+    """While the arguments are still being read, so that even a missing one leaves no older report behind."""
+    if path is not None:
+        claim(path)
+    return path
+
+
+Report = Annotated[Path | None, Option(metavar="FILE.html", callback=_claimed, help="Also write a report.")]
+
+
+def save_report(result: "Result", path: Path | None) -> None:
+    if path is not None:
+        mysteryshop.write_report(result, path)
+        announce_report(path)
+
+
+def announce_report(path: Path) -> None:
+    from mysteryshop.progress import console
+
+    console.print(printable(f"The report is in {path}"))
