@@ -45,6 +45,7 @@ def test_the_headline_gives_the_verdict(result, expected):
         (audit_of(*[FLAGGED] * 30), ["up to 1.5 false alarms"], ["150%"]),
         (audit_of(FLAGGED, exploratory=True), ["is exploratory", "Had this test been fixed"], ["This test flags"]),
         (audit_of(FLAGGED, rule="youden", threshold=3), ["promises no false-alarm rate"], ["5%", "p =", "p-value"]),
+        (audit_of(FLAGGED, rule="youden", threshold=2.55), ["also exceeded by 3 of the 19"], []),
         (audit_of(PASSED), ["14 of the 19", "not a certificate", "3 of the 4"], ["points to", "you share", "easily"]),
         (audit_of(PASSED, power=[]), ["That is unmeasured"], ["same test flags"]),
         (
