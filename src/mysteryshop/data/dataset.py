@@ -9,11 +9,12 @@ from pydantic import ValidationError
 
 from mysteryshop.data.cache import Decoding, cached_images, cached_json
 from mysteryshop.data.classes import ClassList, groups_in, shared_classes
-from mysteryshop.data.images import Images, Shape
+from mysteryshop.data.images import Images, Shape, with_margin
 from mysteryshop.data.objects import object_source
 from mysteryshop.data.sources import find_source
 from mysteryshop.data.spec import DataSpec, ImageSettings
 from mysteryshop.data.splits import Request, Role, Source
+from mysteryshop.data.subsets import narrow_classes, narrow_groups
 from mysteryshop.errors import DataError
 
 __all__ = ["DataSpec", "TaskData", "as_images", "gather_data", "read_dataset"]
@@ -23,11 +24,12 @@ Size = int | Sequence[int]
 
 @dataclass(frozen=True)
 class TaskData:
-    """`train` and `test` share their classes; those of `outside` are its groups. All three have one shape."""
+    """`train`, `test` and `extra` share their classes; those of `outside` are its groups. All have one shape."""
 
     train: Images | None
     test: Images
     outside: Images | None = None
+    extra: Images | None = None
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -46,8 +48,13 @@ def read_dataset(spec: DataSpec, folder: Path) -> TaskData:
         return find_source(written, folder, Request(role, *columns))
 
     train = find(spec.train, "train") if spec.train else None
+    test = train if train and spec.subset.test_share else find(spec.test, "test")
     outside = find(spec.outside, "outside") if spec.outside else None
-    return _assemble(train, find(spec.test, "test"), outside, spec)
+    if train:
+        train, test = narrow_classes(train, test, spec.subset)
+    if outside and spec.subset.outside_groups:
+        outside = narrow_groups(outside, train or test, spec.subset.outside_groups)
+    return assemble(train, test, outside, spec, find(spec.extra, "train") if spec.extra else None)
 
 
 def gather_data(
@@ -57,18 +64,22 @@ def gather_data(
     classes: Sequence[str] | None = None,
     size: Size | None = None,
     channels: int | None = None,
+    *,
+    resize: int | None = None,
+    extra: object = None,
 ) -> TaskData:
     """A task's data from anything that `as_images` takes. `train` may be None."""
-    settings = _settings(classes, size, channels)
+    settings = _settings(classes, size, channels, resize)
 
     def find(data: object, role: Role) -> Source:
-        return object_source(data, Request(role), settings.height_and_width)
+        return object_source(data, Request(role), None if resize else settings.height_and_width)
 
-    return _assemble(
+    return assemble(
         None if train is None else find(train, "train"),
         find(test, "test"),
         None if outside is None else find(outside, "outside"),
         settings,
+        None if extra is None else find(extra, "train"),
     )
 
 
@@ -79,18 +90,22 @@ def as_images(
     settings = _settings(classes, size, channels)
     if isinstance(source, Images) and settings == ImageSettings():
         return source
-    return _assemble(None, object_source(source, Request("any"), settings.height_and_width), None, settings).test
+    return assemble(None, object_source(source, Request("any"), settings.height_and_width), None, settings).test
 
 
-def _settings(classes: Sequence[str] | None, size: Size | None, channels: int | None) -> ImageSettings:
+def _settings(
+    classes: Sequence[str] | None, size: Size | None, channels: int | None, resize: int | None = None
+) -> ImageSettings:
     try:
-        return ImageSettings.model_validate({"classes": classes, "size": size, "channels": channels})
+        return ImageSettings.model_validate({"classes": classes, "size": size, "channels": channels, "resize": resize})
     except ValidationError as error:
         problem = error.errors()[0]
         raise DataError(f"'{problem['loc'][0]}': {problem['msg']}.") from None
 
 
-def _assemble(train: Source | None, test: Source, outside: Source | None, settings: ImageSettings) -> TaskData:
+def assemble(
+    train: Source | None, test: Source, outside: Source | None, settings: ImageSettings, extra: Source | None = None
+) -> TaskData:
     sources = [test] if train is None else [train, test]
     stamps = [source.stamp for source in sources]
     if all(stamps):
@@ -101,9 +116,10 @@ def _assemble(train: Source | None, test: Source, outside: Source | None, settin
     classes = ClassList(tuple(names), numbers_are_names)
     shape: Shape = tuple(dimensions)
     return TaskData(
-        None if train is None else _images(train, classes, shape),
-        _images(test, classes, shape),
-        None if outside is None else _images(outside, None, shape),
+        None if train is None else _images(train, classes, shape, settings),
+        _images(test, classes, shape, settings),
+        None if outside is None else _images(outside, None, shape, settings),
+        None if extra is None else _images(extra, classes, shape, settings),
     )
 
 
@@ -118,22 +134,25 @@ def _survey(sources: Sequence[Source], settings: ImageSettings) -> tuple[tuple[s
     return classes.names, classes.numbers_are_names, (settings.channels or common_channels(sources), height, width)
 
 
-def _images(source: Source, classes: ClassList | None, shape: Shape) -> Images:
+def _images(source: Source, classes: ClassList | None, shape: Shape, settings: ImageSettings) -> Images:
     """Without `classes`, the source's own groups are used."""
+    stored = with_margin(shape, settings.margin)
 
     def decoding() -> Decoding:
         from mysteryshop.data.decoding import decode
 
         chosen = classes or groups_in(source.split.labels)
-        return Decoding(decode(source, shape), chosen.index(source.split.labels), chosen.names, shape)
+        pictures = decode(source, stored, stretch=not settings.resize)
+        return Decoding(pictures, chosen.index(source.split.labels), chosen.names, shape, settings.margin)
 
     if source.stamp:
-        return cached_images([source.stamp, classes and astuple(classes), shape], decoding)
+        key = [source.stamp, classes and astuple(classes), shape]
+        return cached_images([*key, settings.resize] if settings.resize else key, decoding)
     decoded, pixels = decoding(), source.split.pixels
-    layout = (*shape[1:], shape[0])
+    layout = (*stored[1:], stored[0])
     if pixels is None or pixels.shape[1:] != layout:
         pixels = torch.empty((len(decoded.labels), *layout), dtype=torch.uint8)
         rows = pixels.numpy()
         for index, picture in enumerate(decoded.pictures):
             rows[index] = picture
-    return Images(pixels, torch.from_numpy(decoded.labels), decoded.classes)
+    return Images(pixels, torch.from_numpy(decoded.labels), decoded.classes, settings.margin)

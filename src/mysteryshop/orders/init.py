@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from mysteryshop.data.dataset import _assemble, read_dataset
+from mysteryshop.data.dataset import assemble, read_dataset
 from mysteryshop.data.decoding import MIXED_SIDE, common_size
 from mysteryshop.data.sources import find_source
 from mysteryshop.data.spec import DataSpec
@@ -68,7 +68,7 @@ def init_task(
         spec = spec.model_copy(update={"size": (height, width)})
         if (height, width) != found:
             notes.append(f"The images are reduced from {found[0]}×{found[1]}. Choose another size with --size.")
-    images = _assemble(None, unsplit, None, spec).test if unsplit else read_dataset(spec, folder).train
+    images = assemble(None, unsplit, None, spec).test if unsplit else read_dataset(spec, folder).train
     assert images is not None
     architecture = _architecture_seen_from(folder, architecture)
     network = build_network(architecture, images.shape, len(images.classes), folder)
