@@ -9,6 +9,7 @@ import typer
 
 from mysteryshop.cli import audit, demo, evaluate, orders, pool, scan
 from mysteryshop.errors import MysteryshopError
+from mysteryshop.text import printable
 
 _ERROR = 2
 
@@ -72,9 +73,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _complain(message: str) -> None:
-    from mysteryshop.cli.output import printable
-
-    print(printable(message), file=sys.stderr)
+    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
 
 
 def main() -> NoReturn:

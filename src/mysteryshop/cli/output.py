@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, TypeVar
 
+from mysteryshop.text import printable
+
 if TYPE_CHECKING:
     from pydantic import BaseModel
     from rich.console import Console
 
 Result = TypeVar("Result", bound="BaseModel")
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
 
 
 @contextmanager
@@ -41,7 +39,7 @@ def _console() -> "Console":
 
 
 def say(text: str = "", style: str = "") -> None:
-    _console().print(printable(text).replace("\n", "\\n"), style=style, soft_wrap=True)
+    _console().print(printable(text), style=style, soft_wrap=True)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1) -> None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import mysteryshop
-from mysteryshop.cli.output import printable
 from mysteryshop.report.destination import claim
+from mysteryshop.text import printable
 
 if TYPE_CHECKING:
     from mysteryshop.report.command import Result

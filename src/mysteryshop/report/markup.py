@@ -2,12 +2,14 @@
 
 from markupsafe import Markup, escape
 
+from mysteryshop.text import printable
+
 
 def text(value: object) -> Markup:
     """`value` as inert HTML or SVG, unless it is `Markup` already."""
     if isinstance(value, Markup):
         return value
-    return escape("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(value)))
+    return escape(printable(str(value)))
 
 
 def element(name: str, *children: object, **attributes: object) -> Markup:

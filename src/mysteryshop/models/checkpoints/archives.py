@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO, Any, Self
 
 from mysteryshop.errors import ModelError
-from mysteryshop.models.checkpoints.formats import HEAD_BYTES, Format, identify, printable
+from mysteryshop.models.checkpoints.formats import HEAD_BYTES, Format, excerpt, identify
 from mysteryshop.models.checkpoints.limits import MAX_NAME_LENGTH, MEBIBYTE, Allowance, Limits
 
 DECOMPRESSORS: dict[Format, Callable[..., Any]] = {Format.GZIP: gzip.open, Format.BZIP2: bz2.open, Format.XZ: lzma.open}
@@ -88,7 +88,7 @@ def tar_members(content: bytes, limits: Limits) -> dict[str, Member]:
             if not entry.isfile() or entry.issparse():
                 raise _not_a_plain_file(entry.name)
             if not 0 <= entry.size <= len(content) - entry.offset_data:
-                raise ModelError(f"The archive is truncated: it ends inside '{printable(entry.name)}'.")
+                raise ModelError(f"The archive is truncated: it ends inside '{excerpt(entry.name)}'.")
             view = memoryview(content)[entry.offset_data : entry.offset_data + entry.size]
             files.append((entry.name, Member(entry.size, partial(io.BytesIO, view))))
     return _by_name(files)
@@ -107,9 +107,9 @@ def inside_path(name: str) -> PurePosixPath:
     """A member's or a shard's name, which must stay inside its folder on every system."""
     path = PurePosixPath(name.replace("\\", "/"))
     if len(name) > MAX_NAME_LENGTH:
-        raise ModelError(f"The path '{printable(name)}' is longer than {MAX_NAME_LENGTH} characters.")
+        raise ModelError(f"The path '{excerpt(name)}' is longer than {MAX_NAME_LENGTH} characters.")
     if PureWindowsPath(name).anchor or ".." in path.parts:
-        raise ModelError(f"The path '{printable(name)}' leaves the delivery's folder.")
+        raise ModelError(f"The path '{excerpt(name)}' leaves the delivery's folder.")
     return path
 
 
@@ -118,7 +118,7 @@ def _by_name(files: Iterable[tuple[str, Member]]) -> dict[str, Member]:
     for name, member in files:
         path = inside_path(name)
         if str(path) in members:  # programs disagree on which copy counts
-            raise ModelError(f"The archive holds '{printable(path)}' twice.")
+            raise ModelError(f"The archive holds '{excerpt(path)}' twice.")
         if not any(map(_is_litter, path.parts)):
             members[str(path)] = member
     return members
@@ -129,7 +129,7 @@ def _is_litter(name: str) -> bool:
 
 
 def _not_a_plain_file(name: str) -> ModelError:
-    return ModelError(f"The archive's member '{printable(name)}' is a link or a special file, not a plain file.")
+    return ModelError(f"The archive's member '{excerpt(name)}' is a link or a special file, not a plain file.")
 
 
 class _ShortHeader(tarfile.TarInfo):

@@ -18,9 +18,9 @@ from mysteryshop.models.checkpoints.formats import (
     HEAD_BYTES,
     Format,
     NotWeights,
+    excerpt,
     identify,
     identify_zip,
-    printable,
 )
 from mysteryshop.models.checkpoints.limits import MAX_ARCHIVE_NESTING, MAX_DESCRIPTION_BYTES, MEBIBYTE, Limits
 from mysteryshop.models.checkpoints.pytorch_files import Groups
@@ -61,7 +61,7 @@ class _Reader:
         unread = dict(sorted(members.items()))
         for index in [name for name in unread if name.endswith(INDEX_SUFFIXES)]:
             tensors, shards = self.shards(index, members, depth)
-            groups.append((printable(index.removesuffix(".index.json")), tensors))
+            groups.append((excerpt(index.removesuffix(".index.json")), tensors))
             unread = {name: member for name, member in unread.items() if name != index and name not in shards}
         likely_meant: list[str] = []
         for name, member in unread.items():
@@ -69,18 +69,18 @@ class _Reader:
                 found = self.file(name, member, depth)
             except ModelError as error:
                 if not isinstance(error, NotWeights) or _cannot_be_ignored(name, error.kind):
-                    raise ModelError(f"{printable(name)}: {error}") from error
+                    raise ModelError(f"{excerpt(name)}: {error}") from error
                 if error.kind in GRAPHS or name.endswith(_WEIGHT_SUFFIXES):
-                    likely_meant.append(f"{printable(name)}: {error}")
+                    likely_meant.append(f"{excerpt(name)}: {error}")
             else:
-                groups += [(f"{printable(name)}/{where}".rstrip("/"), tensors) for where, tensors in found]
+                groups += [(f"{excerpt(name)}/{where}".rstrip("/"), tensors) for where, tensors in found]
         if not groups and likely_meant:
             raise ModelError(likely_meant[0])
         return groups
 
     def shards(self, index: str, members: dict[str, Member], depth: int) -> tuple[dict[str, Tensor], set[str]]:
         if members[index].size > MAX_DESCRIPTION_BYTES:
-            raise ModelError(f"{printable(index)} is larger than {MAX_DESCRIPTION_BYTES // MEBIBYTE} MiB.")
+            raise ModelError(f"{excerpt(index)} is larger than {MAX_DESCRIPTION_BYTES // MEBIBYTE} MiB.")
         with _explaining("a damaged shard index"):
             listed = set(json.loads(self._read(index, members[index], depth))["weight_map"].values())
             self.limits.entries.spend(len(listed))
@@ -88,14 +88,14 @@ class _Reader:
         tensors: dict[str, Tensor] = {}
         for shard in sorted(shards):
             if shard not in members:
-                raise ModelError(f"The shard '{printable(shard)}' is missing.")
+                raise ModelError(f"The shard '{excerpt(shard)}' is missing.")
             try:
                 parts = self.file(shard, members[shard], depth)
             except ModelError as error:
-                raise ModelError(f"{printable(shard)}: {error}") from error
+                raise ModelError(f"{excerpt(shard)}: {error}") from error
             for _, part in parts:
                 if repeated := tensors.keys() & part.keys():
-                    raise ModelError(f"The tensor '{printable(min(repeated))}' is in two shards.")
+                    raise ModelError(f"The tensor '{excerpt(min(repeated))}' is in two shards.")
                 tensors |= part
         return tensors, shards
 
@@ -158,5 +158,5 @@ def _explaining(condition: str) -> Iterator[None]:
     except Exception as error:
         # PyTorch's own message advises turning the restricted loader off; the fault itself is its context.
         fault = error.__context__ if "weights_only" in str(error) and error.__context__ else error
-        detail = printable(str(fault).partition("\n")[0])
+        detail = excerpt(str(fault).partition("\n")[0])
         raise ModelError(f"It is {condition} ({type(fault).__name__}: {detail}).") from error

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from enum import Enum
 
 from mysteryshop.errors import ModelError
+from mysteryshop.text import printable
 
 HEAD_BYTES = 512
 ASK_FOR_WEIGHTS = "Ask the provider for the weights alone: model.state_dict(), saved as safetensors."
@@ -90,8 +91,8 @@ class NotWeights(ModelError):
         self.kind = kind
 
 
-def printable(text: object, length: int = 120) -> str:
+def excerpt(text: object, length: int = 120) -> str:
     """Text from a suspect's file, made short and unable to steer a terminal."""
     whole = str(text)
-    shown = "".join(character if character.isprintable() else "?" for character in whole[:length])
+    shown = printable(whole[:length])
     return shown if len(whole) <= length else f"{shown}…"

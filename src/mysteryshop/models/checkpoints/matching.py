@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mysteryshop.errors import ModelError
-from mysteryshop.models.checkpoints.formats import printable
+from mysteryshop.models.checkpoints.formats import excerpt
 from mysteryshop.models.checkpoints.limits import MAX_NAME_LENGTH, MAX_WEIGHT_SETS, Limits
 from mysteryshop.models.checkpoints.pytorch_files import Groups
 
@@ -67,7 +67,7 @@ def choose_weights(
 
 
 def first_few(items: Collection[str]) -> str:
-    shown = ", ".join(printable(item, 200) for item in islice(items, 3))
+    shown = ", ".join(excerpt(item, 200) for item in islice(items, 3))
     return shown if len(items) <= 3 else f"{shown} and {len(items) - 3} more"
 
 
@@ -127,7 +127,7 @@ class _Names:
     def _set(
         self, location: str, tensors: dict[str, Tensor], found: dict[str, str], prefix: str, claimed: set[str]
     ) -> WeightSet:
-        label = printable(prefix.removesuffix(self.holder).rstrip("."))
+        label = excerpt(prefix.removesuffix(self.holder).rstrip("."))
         return WeightSet(
             "/".join(filter(None, (location, label))),
             {name: tensors[found[prefix + key]] for key, name in self.own.items() if prefix + key in found},

@@ -5,7 +5,7 @@ import sys
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 
 from mysteryshop.errors import ModelError
-from mysteryshop.models.checkpoints.formats import ASK_FOR_WEIGHTS, printable
+from mysteryshop.models.checkpoints.formats import ASK_FOR_WEIGHTS, excerpt
 
 # PyTorch's restricted loader makes these calls itself, so the screen checks their arguments.
 TENSOR_BUILDERS = frozenset(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
@@ -63,8 +63,8 @@ def has_stand_in(name: str) -> bool:
 
 def forbidden_call(name: str) -> ModelError:
     if _UNSUPPORTED_TENSORS.fullmatch(name):
-        return ModelError(f"It holds sparse, quantised or other special tensors ({printable(name)}). {ASK_FOR_WEIGHTS}")
+        return ModelError(f"It holds sparse, quantised or other special tensors ({excerpt(name)}). {ASK_FOR_WEIGHTS}")
     return ModelError(
-        f"Its pickle would call '{printable(name)}', which no file of weights needs. Nothing was run. "
+        f"Its pickle would call '{excerpt(name)}', which no file of weights needs. Nothing was run. "
         f"Do not open the file with torch.load. {ASK_FOR_WEIGHTS}"
     )

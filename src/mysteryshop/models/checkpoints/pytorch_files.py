@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mysteryshop.errors import ModelError
-from mysteryshop.models.checkpoints.formats import printable
+from mysteryshop.models.checkpoints.formats import excerpt
 from mysteryshop.models.checkpoints.limits import MAX_NAME_LENGTH, Limits, check_nesting
 from mysteryshop.models.checkpoints.pickle_names import CLASS_IN_RECORD
 from mysteryshop.models.checkpoints.pickle_screen import PickleScreen
@@ -151,7 +151,7 @@ def _groups_in(
         tensors = {name: _plain(child) for name, child in children.items() if isinstance(child, Tensor)}
         for name, child in children.items():
             if isinstance(child, dict | list | tuple | _Inert):
-                yield from _groups_in(child, (*path, printable(name)), seen, limits)
+                yield from _groups_in(child, (*path, excerpt(name)), seen, limits)
     if tensors:
         limits.steps.spend(16 + sum(map(len, path)) // 8)
         yield "/".join(path), tensors
