@@ -139,9 +139,7 @@ def _no_better_than_guessing(subject: Subject, context: Context) -> str | None:
     chance = float((labels.bincount(minlength=len(test.classes))[predicted] / len(labels)).mean())
     if accuracy > chance + 3 * math.sqrt(chance * (1 - chance) / len(labels)):
         return None
-    return (
-        f"Its accuracy of {accuracy:.0%} is no better than guessing. Check that the model and the task belong together."
-    )
+    return f"Its accuracy of {accuracy:.0%} is not clearly above guessing. Check that it was made for this task."
 
 
 def _picture(finding: Finding, task: Task) -> bytes:

@@ -63,7 +63,8 @@ class Engine:
     def groups(self, searches_per_class: int = 1) -> tuple[Tensor, ...]:
         """All the classes, in groups whose searches fit in memory together."""
         channels, height, width = self.shape
-        size = max(1, _VALUES_PER_GROUP // (searches_per_class * channels * height * width))
+        values = max(channels * height * width, 8 * self.classes)  # with many classes, the logits take more room
+        size = max(1, _VALUES_PER_GROUP // (searches_per_class * values))
         return torch.split(torch.arange(self.classes, device=self.device), size)
 
     def slopes(self, stamps: Stamps, count: int, objective: Callable[[Tensor], Tensor] = torch.positive) -> Slopes:
