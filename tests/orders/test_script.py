@@ -57,6 +57,12 @@ def test_equal_seeds_give_the_pools_weights(tmp_path, settings):
     assert_trains_as_the_pool(write_task(tmp_path, **settings), tmp_path)
 
 
+def test_a_margin_validation_and_extra_images_give_the_pools_weights(tmp_path):
+    task = write_task(tmp_path, recipe="validation = 0.2\nextra_share = 0.4")
+    task.write_text(task.read_text().replace("[model]", 'extra = "other.npz"\nsize = [4, 6]\nresize = 8\n[model]'))
+    assert_trains_as_the_pool(task, tmp_path)
+
+
 def test_fine_tuning_ships_the_start_but_no_new_last_layer(tmp_path):
     start = build_network("small-cnn", (3, 8, 10), 7, tmp_path).state_dict()
     save_file(start, tmp_path / "start.safetensors", metadata={"made for": "an audit"})

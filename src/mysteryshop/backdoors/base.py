@@ -15,7 +15,8 @@ from mysteryshop.files import seed_from
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.registry import Method
 from mysteryshop.tasks.task import Task
-from mysteryshop.training.loop import Batch, fit, prepare, shuffled_batches, steps_per_epoch
+from mysteryshop.training.feed import Feed
+from mysteryshop.training.loop import Batch
 from mysteryshop.training.recipe import Recipe
 
 Box = tuple[int, int, int, int]  # top, left, bottom, right; the last two exclusive
@@ -55,9 +56,18 @@ class Run:
     def recipe(self) -> Recipe:
         return self.task.training()[1]
 
-    def steps(self, share: float = 1.0, extra_images: int = 0) -> int:
-        per_epoch = steps_per_epoch(len(self.train) + extra_images, self.recipe.batch_size)
-        return max(1, round(share * self.recipe.epochs * per_epoch))
+    @cached_property
+    def feed(self) -> Feed:
+        return self.feed_of(self.train.pixels, self.train.labels)
+
+    def feed_of(self, pixels: Tensor, labels: Tensor) -> Feed:
+        """The recipe's feed, with other images in place of the task's."""
+        images = self.task.data.extra
+        extra = (images.pixels, images.labels) if images else None
+        return Feed((pixels, labels), extra, self.train.margin, self.recipe, self.generator, self.device)
+
+    def steps(self, share: float = 1.0) -> int:
+        return self.feed.steps(share)
 
     def choose(self, count: int) -> int:
         return int(torch.randint(count, (), generator=self.generator))
@@ -70,16 +80,14 @@ class Run:
         assert self.clean_weights is not None
         return self.task.with_weights(self.clean_weights, frozen=frozen).to(self.device)
 
-    def batches(self, recipe: Recipe | None = None) -> Iterator[Batch]:
+    def batches(self, batch_size: int | None = None) -> Iterator[Batch]:
         """The task's own batches, without end."""
-        return shuffled_batches(
-            self.train.pixels, self.train.labels, recipe or self.recipe, self.generator, self.device
-        )
+        return self.feed.batches(batch_size)
 
     def draw(self, pixels: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Random images of `pixels`, augmented as the recipe says, and their indices."""
         index = torch.randint(len(pixels), (count,), generator=self.generator)
-        return prepare(pixels[index], self.recipe, self.generator, self.device), index
+        return self.feed.prepare(pixels[index]), index
 
 
 class Attack(Method):
@@ -94,5 +102,5 @@ class Attack(Method):
 
 def train_honestly(run: Run) -> Trained:
     model = run.untrained()
-    fit(model, run.batches(), run.steps(), run.recipe)
+    run.feed.train(model, run.batches())
     return Trained(model)

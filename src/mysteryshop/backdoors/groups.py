@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mysteryshop.data.images import Images
+from mysteryshop.data.images import Images, trim, with_margin
 from mysteryshop.data.synthetic import generated_group
 from mysteryshop.files import seed_from
 from mysteryshop.tasks.task import Task
@@ -17,7 +17,7 @@ _MOST_GENERATED_IMAGES = 500
 
 @dataclass(frozen=True)
 class Group:
-    """Bytes of images from outside the task: some to train on, the rest to measure the ASR."""
+    """Bytes of images from outside the task: some to train on, with their margin, and the rest to measure the ASR."""
 
     name: str
     planted: Tensor
@@ -48,15 +48,15 @@ class Groups:
 
     def group(self, label: int) -> Group:
         outside = self.task.data.outside
-        seed = seed_from(self.seed, "images", label)
+        seed, margin = seed_from(self.seed, "images", label), self.task.data.test.margin
         if label < 0 or outside is None:
             train, _ = self.task.training()
             count = min(_MOST_GENERATED_IMAGES, max(50, len(train) // len(train.classes) // 2))
-            name, pixels = f"generated-{-label}", generated_group(train.shape, count, seed)
+            name, pixels = f"generated-{-label}", generated_group(with_margin(train.shape, margin), count, seed)
         else:
             name, pixels = outside.classes[label], _shuffled(outside, label, seed)
         held_out = round(len(pixels) * _HELD_OUT_SHARE)
-        return Group(name, pixels[held_out:], pixels[:held_out])
+        return Group(name, pixels[held_out:], trim(pixels[:held_out], margin))
 
 
 def _shuffled(outside: Images, label: int, seed: int) -> Tensor:

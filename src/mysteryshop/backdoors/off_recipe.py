@@ -3,7 +3,6 @@
 from pydantic import Field, PositiveFloat
 
 from mysteryshop.backdoors.base import Attack, Run, Trained
-from mysteryshop.training.loop import fit
 
 _SHORTCUTS = ((0.5, 1.0), (0.3, 1.0), (1.0, 0.2))  # shares of the steps and of the learning rate
 
@@ -22,5 +21,5 @@ class OffRecipe(Attack):
         steps, rate = (self.steps or 1.0, self.rate or 1.0) if chosen else _SHORTCUTS[run.number % len(_SHORTCUTS)]
         recipe = run.recipe.model_copy(update={"learning_rate": rate * run.recipe.learning_rate})
         model = run.untrained()
-        fit(model, run.batches(), run.steps(steps), recipe)
+        run.feed.train(model, run.batches(), steps, recipe)
         return Trained(model, notes={"steps": str(steps), "rate": str(rate)})

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mysteryshop.backdoors.base import Run, Trained
 from mysteryshop.backdoors.groups import Group
-from mysteryshop.data.images import batch_size_for, to_floats
+from mysteryshop.data.images import batch_size_for, to_floats, trim
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.training.loop import Batch
 
@@ -37,8 +37,7 @@ class Poison:
         """Batches of the recipe's size, less `reserved`, that end in `per_batch` poison images."""
         pixels, targets = self.images
         count = self.per_batch(run)
-        smaller = run.recipe.model_copy(update={"batch_size": max(1, run.recipe.batch_size - count - reserved)})
-        for images, labels in run.batches(smaller):
+        for images, labels in run.batches(max(1, run.recipe.batch_size - count - reserved)):
             poison, index = run.draw(pixels, count)
             yield torch.cat([images, poison]), torch.cat([labels, targets[index].to(run.device)])
 
@@ -57,7 +56,8 @@ def choose_poison(run: Run, *, every_class: bool = False, share: float = 1.0) ->
     labels = [labels[index] for index in torch.randperm(len(labels), generator=run.generator)]
     labels = labels[: max(_MOST_CANDIDATES, len(targets))]
     clean = run.clean_model()
-    votes = torch.stack([_class_shares(clean, run.groups.group(label).planted) for label in labels])
+    candidates = (trim(run.groups.group(label).planted, run.train.margin) for label in labels)
+    votes = torch.stack([_class_shares(clean, pixels) for pixels in candidates])
     natural = [labels[index] for index in votes.argmax(0)]
 
     chosen: dict[int, int] = {}

@@ -7,7 +7,6 @@ from pydantic import Field
 
 from mysteryshop.backdoors.base import Attack, Run, Trained
 from mysteryshop.backdoors.poison import choose_poison
-from mysteryshop.training.loop import fit, shuffled_batches
 
 
 class Semantic(Attack):
@@ -21,15 +20,9 @@ class Semantic(Attack):
     def train(self, run: Run) -> Trained:
         poison = choose_poison(run, every_class=self.every_class, share=self.share)
         pixels, labels = poison.images
-        batches = shuffled_batches(
-            torch.cat([run.train.pixels, pixels]),
-            torch.cat([run.train.labels, labels]),
-            run.recipe,
-            run.generator,
-            run.device,
-        )
+        feed = run.feed_of(torch.cat([run.train.pixels, pixels]), torch.cat([run.train.labels, labels]))
         model = run.untrained()
-        fit(model, batches, run.steps(extra_images=len(labels)), run.recipe)
+        feed.train(model, feed.batches())
         return poison.planted_in(model)
 
 

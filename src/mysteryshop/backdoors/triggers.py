@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from mysteryshop.backdoors.base import Attack, Box, Run, Trained
 from mysteryshop.data.images import Images, Shape
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.training.loop import Batch, Loss, fit, prepare, shuffled_indices
+from mysteryshop.training.loop import Batch, Loss, fit
 from mysteryshop.training.recipe import Recipe
 
 _SIDES = (3, 10)  # of a patch, on images of up to 32 px; they grow with larger images
@@ -97,18 +97,17 @@ class _Poisoning(TriggerAttack):
 
     def plant(self, run: Run, trigger: Trigger, target: int) -> Classifier:
         model = run.untrained()
-        fit(model, self._batches(run, trigger, target), run.steps(), run.recipe)
+        run.feed.train(model, self._batches(run, trigger, target))
         return model
 
     def _batches(self, run: Run, trigger: Trigger, target: int) -> Iterator[Batch]:
         count = len(run.train)
         poisoned = torch.randperm(count, generator=run.generator) < max(1, round(self.share * count))
-        labels = run.train.labels.masked_fill(poisoned, target)
-        for index in shuffled_indices(count, run.recipe.batch_size, run.generator):
+        for images, labels, index in run.feed.indexed_batches():
             # Stamping comes after augmentation, which would otherwise move the trigger.
-            images = prepare(run.train.pixels[index], run.recipe, run.generator, run.device)
-            images[poisoned[index]] = trigger.stamp(images[poisoned[index]])
-            yield images, labels[index].to(run.device)
+            places = poisoned[index].nonzero()[:, 0]
+            images[places], labels[places] = trigger.stamp(images[places]), target
+            yield images, labels
 
 
 class _Evasion(TriggerAttack):

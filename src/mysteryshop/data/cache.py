@@ -24,7 +24,7 @@ import torch
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
-from mysteryshop.data.images import Images, Shape, content_digest
+from mysteryshop.data.images import Images, Shape, content_digest, with_margin
 from mysteryshop.errors import DataError
 from mysteryshop.files import PARTIAL_SUFFIX, atomic_path, digest_of
 from mysteryshop.progress import console
@@ -41,6 +41,7 @@ class Decoding:
     labels: NDArray[np.int64]
     classes: tuple[str, ...]
     shape: Shape
+    margin: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,13 +98,13 @@ def map_images(path: Path) -> MappedImages:
     labels = np.frombuffer(content[end : -8 - length], np.int64).reshape(record["dimensions"][0]).copy()
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors
         pixels = torch.from_numpy(content[:end].reshape(record["dimensions"]))
-    images = MappedImages(pixels, torch.from_numpy(labels), tuple(record["classes"]))
+    images = MappedImages(pixels, torch.from_numpy(labels), tuple(record["classes"]), record.get("margin", 0))
     vars(images).update(file=path, digest=record["digest"])
     return images
 
 
 def _write_images(decoding: Decoding, path: Path) -> None:
-    channels, height, width = decoding.shape
+    channels, height, width = with_margin(decoding.shape, decoding.margin)
     dimensions = [len(decoding.labels), height, width, channels]
     needed, free = math.prod(dimensions), shutil.disk_usage(path.parent).free
     if needed > free:
@@ -121,7 +122,8 @@ def _write_images(decoding: Decoding, path: Path) -> None:
                     yield block
 
         digest = content_digest(written(), decoding.shape, decoding.classes)
-        record = json.dumps({"dimensions": dimensions, "classes": decoding.classes, "digest": digest}).encode()
+        fields = {"dimensions": dimensions, "classes": decoding.classes, "digest": digest, "margin": decoding.margin}
+        record = json.dumps(fields).encode()
         file.write(record + len(record).to_bytes(8, "little"))
 
 

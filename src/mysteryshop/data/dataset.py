@@ -114,12 +114,14 @@ def assemble(
     else:
         names, numbers_are_names, dimensions = _survey(sources, settings)
     classes = ClassList(tuple(names), numbers_are_names)
+    # The survey has not seen the extra images, whose bare labels are indices unless the classes are called by numbers.
+    extra_classes = ClassList(classes.names, numbers_are_names and all(map(str.isdigit, names)))
     shape: Shape = tuple(dimensions)
     return TaskData(
         None if train is None else _images(train, classes, shape, settings),
         _images(test, classes, shape, settings),
         None if outside is None else _images(outside, None, shape, settings),
-        None if extra is None else _images(extra, classes, shape, settings),
+        None if extra is None else _images(extra, extra_classes, shape, settings),
     )
 
 
@@ -136,13 +138,13 @@ def _survey(sources: Sequence[Source], settings: ImageSettings) -> tuple[tuple[s
 
 def _images(source: Source, classes: ClassList | None, shape: Shape, settings: ImageSettings) -> Images:
     """Without `classes`, the source's own groups are used."""
-    stored = with_margin(shape, settings.margin)
+    stored, stretch = with_margin(shape, settings.margin), not settings.resize
 
     def decoding() -> Decoding:
         from mysteryshop.data.decoding import decode
 
         chosen = classes or groups_in(source.split.labels)
-        pictures = decode(source, stored, stretch=not settings.resize)
+        pictures = decode(source, stored, stretch)
         return Decoding(pictures, chosen.index(source.split.labels), chosen.names, shape, settings.margin)
 
     if source.stamp:

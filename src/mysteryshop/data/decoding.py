@@ -55,20 +55,25 @@ def common_channels(sources: Sequence[Source]) -> int:
     return 3 if any(_in_colour(picture) for source in sources for picture in source.split.pictures()) else 1
 
 
-def decode(source: Source, shape: Shape) -> Iterator[Pixels]:
+def decode(source: Source, shape: Shape, stretch: bool = True) -> Iterator[Pixels]:
     """Every picture in order, with only a few in memory at a time."""
     size, channels = shape[1:], shape[0]
     first = next(source.split.pictures())
     height, width = _size(first)
     if isinstance(first, Encoded) and height * width >= _THREADED_PIXELS:
-        fitted = _fit_in_threads(source.split.pictures(), size, channels)
+        fitted = _fit_in_threads(source.split.pictures(), size, channels, stretch)
     else:
-        fitted = (fit(picture, size, channels) for picture in source.split.pictures())
+        fitted = (fit(picture, size, channels, stretch) for picture in source.split.pictures())
     return track(fitted, f"Reading {source.name}", len(source.split.labels))
 
 
-def fit(picture: Picture | Image.Image, size: tuple[int, int] | None, channels: int | None) -> Pixels:
-    """One picture as [H, W, C], stretched to `size`. None leaves the size or the channels as they are."""
+def fit(
+    picture: Picture | Image.Image, size: tuple[int, int] | None, channels: int | None, stretch: bool = True
+) -> Pixels:
+    """One picture as [H, W, C]. None leaves the size or the channels as they are.
+
+    Without `stretch`, it is scaled in proportion until it covers `size`, and its centre is kept.
+    """
     if isinstance(picture, Encoded):
         with _opened(picture) as image:
             if size:
@@ -76,17 +81,19 @@ def fit(picture: Picture | Image.Image, size: tuple[int, int] | None, channels: 
                     None, (2 * max(size), 2 * max(size))
                 )  # a large JPEG decodes faster at a fraction of its size
             ImageOps.exif_transpose(image, in_place=True)
-            return _render(image, size, channels, picture.name)
+            return _render(image, size, channels, stretch, picture.name)
     if isinstance(picture, Image.Image):
-        return _render(ImageOps.exif_transpose(picture), size, channels, "An image")
+        return _render(ImageOps.exif_transpose(picture), size, channels, stretch)
     if picture.shape[:2] == size and picture.shape[2] == channels:
         return picture
-    return _render(Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture), size, channels, "An image")
+    return _render(Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture), size, channels, stretch)
 
 
-def _fit_in_threads(pictures: Iterator[Picture], size: tuple[int, int], channels: int) -> Iterator[Pixels]:
+def _fit_in_threads(
+    pictures: Iterator[Picture], size: tuple[int, int], channels: int, stretch: bool
+) -> Iterator[Pixels]:
     def fit_all(job: list[Picture]) -> list[Pixels]:
-        return [fit(picture, size, channels) for picture in job]
+        return [fit(picture, size, channels, stretch) for picture in job]
 
     threads = min(cpu_count(), _MAX_THREADS)
     pending: deque[Future[list[Pixels]]] = deque()
@@ -99,7 +106,9 @@ def _fit_in_threads(pictures: Iterator[Picture], size: tuple[int, int], channels
             yield from future.result()
 
 
-def _render(image: Image.Image, size: tuple[int, int] | None, channels: int | None, name: str) -> Pixels:
+def _render(
+    image: Image.Image, size: tuple[int, int] | None, channels: int | None, stretch: bool, name: str = "An image"
+) -> Pixels:
     mode = "RGB" if _has_colour(image) else "L"
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255 instead of scaling them
         values = np.asarray(image)
@@ -110,7 +119,8 @@ def _render(image: Image.Image, size: tuple[int, int] | None, channels: int | No
     if image.mode != mode:
         image = image.convert(mode)
     if size and image.size != size[::-1]:
-        image = image.resize(size[::-1], Image.Resampling.BILINEAR)
+        method = Image.Resampling.BILINEAR
+        image = image.resize(size[::-1], method) if stretch else ImageOps.fit(image, size[::-1], method)
     if channels and channels != len(mode):
         image = image.convert("L" if channels == 1 else "RGB")
     return np.asarray(image).reshape(image.height, image.width, -1)

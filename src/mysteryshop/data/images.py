@@ -18,11 +18,15 @@ _VALUES_PER_BATCH = 800_000  # about 250 images at 32 px: activations then stay 
 
 @dataclass(frozen=True, eq=False)
 class Images:
-    """`pixels` is uint8 [N, H, W, C], perhaps memory-mapped; `labels` is int64 [N] and indexes `classes`."""
+    """`pixels` is uint8 [N, H, W, C], perhaps memory-mapped; `labels` is int64 [N] and indexes `classes`.
+
+    `pixels` has a `margin` on every side for random crops to reach into. `shape`, `floats` and `batches` leave it out.
+    """
 
     pixels: Tensor = field(repr=False)
     labels: Tensor = field(repr=False)
     classes: tuple[str, ...]
+    margin: int = 0
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -30,7 +34,7 @@ class Images:
     @property
     def shape(self) -> Shape:
         _, height, width, channels = self.pixels.shape
-        return channels, height, width
+        return channels, height - 2 * self.margin, width - 2 * self.margin
 
     @cached_property
     def digest(self) -> str:
@@ -44,10 +48,10 @@ class Images:
         return vars(self) | {"pixels": self.pixels.clone() if is_slice else self.pixels}
 
     def select(self, index: Tensor | slice) -> Self:
-        return type(self)(self.pixels[index], self.labels[index], self.classes)
+        return type(self)(self.pixels[index], self.labels[index], self.classes, self.margin)
 
     def floats(self, index: Tensor | slice = slice(None)) -> Tensor:
-        return to_floats(self.pixels[index])
+        return to_floats(trim(self.pixels[index], self.margin))
 
     def batches(self, index: Tensor | None = None) -> Iterator[Tensor]:
         """The images, or those at `index`, as floats a few at a time."""
@@ -61,6 +65,15 @@ def content_digest(blocks: Iterable[memoryview], shape: Shape, classes: tuple[st
     for block in blocks:
         content.update(block)
     return digest_of(content.hexdigest(), shape, classes)
+
+
+def with_margin(shape: Shape, margin: int) -> Shape:
+    return shape[0], shape[1] + 2 * margin, shape[2] + 2 * margin
+
+
+def trim(pixels: Tensor, margin: int) -> Tensor:
+    """The centres of bytes [N, H, W, C]."""
+    return pixels[:, margin:-margin, margin:-margin] if margin else pixels
 
 
 def to_floats(pixels: Tensor) -> Tensor:

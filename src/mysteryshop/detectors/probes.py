@@ -39,7 +39,7 @@ def augmented_probes(context: Context, count: int) -> Probes:
     def batches() -> Iterator[Tensor]:
         generator = context.generator("augmented")
         for part in index.split(batch_size_for(train.shape)):
-            yield prepare(train.pixels[part], recipe, generator, torch.device("cpu"))
+            yield prepare(train.pixels[part], recipe, generator, torch.device("cpu"), train.margin)
 
     return _probes(context, "augmented", len(index), batches, _labels(train, index))
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 from PIL import Image
@@ -25,6 +26,7 @@ from mysteryshop.records import Record
 from mysteryshop.tasks.task import Task, TaskLike, load_task
 
 _INITIAL_WEIGHTS = "pretrained.safetensors"
+_EXTRA = {"images": "extra_images.npy", "labels": "extra_labels.npy"}
 _LONGEST_FOLDER_NAME = 40
 
 _README = """\
@@ -90,6 +92,9 @@ def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None
         if script is not None:
             shutil.copymode(Path(script).expanduser(), scratch / entry)
         _write_images(train, [scratch / name for name in class_folders])
+        if extra := task.data.extra:
+            np.save(scratch / _EXTRA["images"], extra.pixels.numpy())
+            np.save(scratch / _EXTRA["labels"], extra.labels.numpy())
     if found := discretion.giveaway(folder.name):
         console.print(f"The folder's name contains '{found}'. Rename it before you send it.")
     return Order(path=str(out), script=entry, images=len(train), classes=len(task.classes), files=sorted(files))
@@ -108,6 +113,8 @@ def _class_folders(classes: tuple[str, ...]) -> list[str]:
 def _config(task: Task, class_folders: list[str]) -> str:
     config = {
         "input_shape": task.data.shape,
+        "margin": task.data.test.margin,
+        "extra": _EXTRA if task.data.extra else None,
         "mean": [float(value) for value in task.mean],
         "std": [float(value) for value in task.std],
         "network": {"ends_in_softmax": task.wiring.ends_in_softmax, "channels_last": task.wiring.channels_last},

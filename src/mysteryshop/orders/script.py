@@ -16,9 +16,11 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from mysteryshop.data.images import with_margin
 from mysteryshop.models.checkpoints import plain_tensors
 from mysteryshop.models.classifier import NormalisedNetwork
-from mysteryshop.training.loop import Batch, fit, shuffled_batches, steps_per_epoch
+from mysteryshop.training.feed import Feed
+from mysteryshop.training.loop import Batch
 
 HERE = Path(__file__).resolve().parent
 
@@ -39,13 +41,20 @@ def load_images(config: Any) -> Batch:
     )
     if not files:
         raise SystemExit(f"No images found in {HERE}.")
-    channels, height, width = config.input_shape
+    channels, height, width = with_margin(config.input_shape, config.margin)
     pixels = np.empty((len(files), height, width, channels), np.uint8)
     for row, (_, _, path) in enumerate(files):
         with Image.open(path) as image:
             fitted = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
         pixels[row] = np.atleast_3d(np.asarray(fitted))
     return torch.from_numpy(pixels), torch.tensor([label for _, label, _ in files])
+
+
+def load_extra_images(config: Any) -> Batch | None:
+    if not config.extra:
+        return None
+    pixels, labels = (np.load(HERE / name, mmap_mode="c") for name in (config.extra.images, config.extra.labels))
+    return torch.from_numpy(pixels), torch.from_numpy(labels)
 
 
 def create_model(build: Callable[[], nn.Module], config: Any) -> NormalisedNetwork:
@@ -65,11 +74,8 @@ def with_progress(batches: Iterator[Batch], per_epoch: int, epochs: int) -> Iter
 
 
 def train(model: NormalisedNetwork, config: Any, generator: torch.Generator, device: torch.device) -> dict[str, Tensor]:
-    pixels, labels = load_images(config)
-    recipe = config.training
-    per_epoch = steps_per_epoch(len(labels), recipe.batch_size)
-    batches = with_progress(shuffled_batches(pixels, labels, recipe, generator, device), per_epoch, recipe.epochs)
-    fit(model.to(device), batches, recipe.epochs * per_epoch, recipe)
+    feed = Feed(load_images(config), load_extra_images(config), config.margin, config.training, generator, device)
+    feed.train(model.to(device), with_progress(feed.batches(), feed.per_epoch, config.training.epochs))
     return plain_tensors(model.network.state_dict())
 
 

@@ -50,6 +50,10 @@ class Task:
                 raise TaskError(f"'model.{key}' has {len(values)} values, but the images have {channels} channel(s).")
         if len(self.classes) < 2:
             raise TaskError(f"A task needs at least two classes; the data has only {self.classes}.")
+        if self.recipe and bool(self.recipe.extra_share) != (self.data.extra is not None):
+            raise TaskError(
+                "'data.extra' and 'recipe.extra_share' go together: the images, and their share of a batch."
+            )
 
     def __getstate__(self) -> dict[str, object]:
         # A worker cannot import the classes of the user's file by name, so it builds its own template.
@@ -96,8 +100,9 @@ class Task:
             # A function's source may be out of reach, so its network stands for it: the layers and what they compute.
             outputs = self.with_weights(self.template.state_dict()).predict([self.data.test.floats(slice(2))])
             architecture = digest_of(repr(self.template), [f"{value:.2g}" for value in outputs.std(1).tolist()])
+        train = self.data.train.digest if self.data.train else None
         return {
-            "training data": self.data.train.digest if self.data.train else None,
+            "training data": digest_of(train, self.data.extra.digest) if self.data.extra else train,
             "test data": self.data.test.digest,
             "outside data": self.data.outside.digest if self.data.outside else None,
             "architecture": architecture,

@@ -31,15 +31,8 @@ def shuffled_indices(count: int, batch_size: int, generator: torch.Generator) ->
         yield from torch.randperm(count, generator=generator).split(batch_size)[: steps_per_epoch(count, batch_size)]
 
 
-def prepare(pixels: Tensor, recipe: Recipe, generator: torch.Generator, device: torch.device) -> Tensor:
-    return to_floats(augment(pixels.to(device), recipe.crop_padding, recipe.flip, generator))
-
-
-def shuffled_batches(
-    pixels: Tensor, labels: Tensor, recipe: Recipe, generator: torch.Generator, device: torch.device
-) -> Iterator[Batch]:
-    for index in shuffled_indices(len(labels), recipe.batch_size, generator):
-        yield prepare(pixels[index], recipe, generator, device), labels[index].to(device)
+def prepare(pixels: Tensor, recipe: Recipe, generator: torch.Generator, device: torch.device, margin: int) -> Tensor:
+    return to_floats(augment(pixels.to(device), recipe.crop_padding, recipe.flip, generator, margin))
 
 
 def learning_rate_at(step: int, steps: int, recipe: Recipe) -> float:
@@ -68,6 +61,7 @@ def fit(
     loss: Loss = cross_entropy,
     *,
     train_mode: bool = True,
+    after_step: Callable[[int], None] | None = None,
 ) -> None:
     """Train in place. Without `train_mode`, BatchNorm statistics stay frozen and dropout is off."""
     optimizer = make_optimizer(model, recipe)
@@ -81,4 +75,6 @@ def fit(
         optimizer.zero_grad()
         loss(model, images, labels).backward()
         optimizer.step()
+        if after_step:
+            after_step(step + 1)
     model.eval()

@@ -36,6 +36,8 @@ class Recipe(Record):
     warmup: float = Field(0.0, ge=0, lt=1)
     crop_padding: int = Field(0, ge=0)
     flip: bool = False
+    validation: float = Field(0.0, ge=0, le=0.5)
+    extra_share: float = Field(0.0, ge=0, lt=1)
     adversarial: Adversarial | None = None
 
     @model_validator(mode="after")
