@@ -2,6 +2,7 @@
 
 Departures, all for speed. The generator is a deep decoder (Heckel and Hand, 2019) of the image's own size, not a
 256 px skip network. Every image still has its own, but they run as one batch, and each stops once it has converged.
+Its Adam has thrice the rate and a short memory, and so reaches in about 160 steps what the paper's does in 1,000.
 A class gets three rounds of tries rather than 100 tries, and at most 200 probes are made.
 """
 
@@ -20,12 +21,14 @@ Inversion = Literal["full", "no-prior", "single-step", "invert-only"]
 Painter = tuple[list[Tensor], Callable[[Tensor], Tensor]]  # parameters, and the images at some indices
 
 _GAMMA = 0.1
-_RATE = 0.01
+_FEATURE_RATE, _PAINTING_RATE = 0.01, 0.03
+# Once the class score saturates, only the cosine's small gradient is left. A long memory of the large ones stalls Adam.
+_PAINTING_BETAS = (0.9, 0.9)
 _MOST_STEPS = 1000
 _PER_CLASS, _MOST_PROBES = 10, 200
 _ROUNDS = 3
 _CONFIDENT = 0.5
-_WINDOW, _LEAST_GAIN = 20, 0.004  # an image has converged when a window of steps gains less than this
+_WINDOW, _LEAST_GAIN = 20, 0.001  # an image has converged when a window of steps gains less than this
 _WIDTH = 16
 
 
@@ -77,7 +80,7 @@ def _unusual_features(
 ) -> Tensor:
     length = start.norm(dim=1, keepdim=True)
     features = (start + 0.1 * torch.randn(start.shape, generator=generator).to(start)).requires_grad_()
-    optimizer = torch.optim.Adam([features], _RATE, maximize=True)
+    optimizer = torch.optim.Adam([features], _FEATURE_RATE, maximize=True)
     for _ in range(_MOST_STEPS):
         optimizer.zero_grad()
         _gain(features, model.head(features), -usual, classes)[0].sum().backward()
@@ -90,10 +93,10 @@ def _unusual_features(
 @torch.enable_grad()
 def _paint(model: Classifier, painter: Painter, direction: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
     parameters, draw = painter
-    optimizer = torch.optim.Adam(parameters, _RATE, maximize=True, foreach=True)
+    optimizer = torch.optim.Adam(parameters, _PAINTING_RATE, _PAINTING_BETAS, maximize=True, foreach=True)
     active = torch.arange(len(classes), device=classes.device)
     result = draw(active).detach().clone()
-    confidences, before = torch.zeros_like(direction[:, 0]), torch.full_like(direction[:, 0], -torch.inf)
+    confidences, best = torch.zeros_like(direction[:, 0]), torch.full_like(direction[:, 0], -torch.inf)
     for step in range(1, _MOST_STEPS + 1):
         images = draw(active)
         gain, confidence = _gain(*model.features_and_logits(images), direction[active], classes[active])
@@ -101,10 +104,11 @@ def _paint(model: Classifier, painter: Painter, direction: Tensor, classes: Tens
         gain.sum().backward()
         optimizer.step()
         if step % _WINDOW == 0:
-            result[active], confidences[active] = images.detach(), confidence.detach()
-            rising = gain.detach() - before[active] > _LEAST_GAIN
-            before[active] = gain.detach()
-            active = active[rising]
+            rise = gain.detach() - best[active]
+            better = rise > 0
+            for kept, now in ((result, images), (confidences, confidence), (best, gain)):
+                kept[active[better]] = now.detach()[better]
+            active = active[rise > _LEAST_GAIN]
             if not len(active):
                 break
     return result, confidences
