@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from mysteryshop.pools.pool import open_pool as open_pool
     from mysteryshop.pools.summary import describe_pool as describe_pool
     from mysteryshop.report.pages import write_report as write_report
+    from mysteryshop.studies.run import run_study as run_study
     from mysteryshop.tasks.task import Task as Task
     from mysteryshop.tasks.task import load_task as load_task
     from mysteryshop.training.recipe import Recipe as Recipe
@@ -46,6 +47,7 @@ _HOMES = {
     "load_task": "tasks.task",
     "open_pool": "pools.pool",
     "run_demo": "demo",
+    "run_study": "studies.run",
     "scan": "verdicts.scan",
     "write_order": "orders.order",
     "write_report": "report.pages",

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from mysteryshop.cli import audit, demo, evaluate, orders, pool, scan
+from mysteryshop.cli import audit, demo, evaluate, orders, pool, scan, study
 from mysteryshop.errors import MysteryshopError
 from mysteryshop.text import printable
 
@@ -27,6 +27,7 @@ app.add_typer(pool.app, name="pool")
 app.command()(audit.audit)
 app.command()(scan.scan)
 app.command()(evaluate.evaluate)
+app.command()(study.study)
 app.command()(evaluate.detectors)
 
 

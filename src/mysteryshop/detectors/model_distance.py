@@ -1,49 +1,22 @@
 """The mystery shopping paper's detector: how far a model's outputs lie from those of the clean references."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from statistics import median, median_low
 from typing import Literal, Self
 
-import torch
 from pydantic import Field, PositiveInt, model_validator
-from torch import Tensor
-from torch.nn import functional as F
 
 from mysteryshop.detectors.base import Context, Detector, Evidence
+from mysteryshop.detectors.distances import Aggregate, Comparison, Distance, aggregates_of
 from mysteryshop.detectors.inversion import Inversion, invert
 from mysteryshop.detectors.probes import adversarial_probes, own_probes, random_probes, task_probes
-from mysteryshop.detectors.residuals import centred
 from mysteryshop.pools.subject import Probes, Subject
 
 ProbeSet = Literal["train", "test", "random", "adversarial", "inverted"]
-Distance = Literal["ce", "kl", "cos", "cosl", "label"]
-Aggregate = Literal["mean", "median", "std", "max"]
 
 _RANDOM_IMAGES, _ADVERSARIAL_IMAGES = 2000, 500
 _ODD_OFFSET = 4  # times that of the other models
-
-# Each distance is a view of one model's logits, and a product of two such views per image.
-_VIEWS: dict[Distance, Callable[[Tensor], Tensor]] = {
-    "ce": lambda logits: logits.log_softmax(-1),
-    "kl": lambda logits: logits.log_softmax(-1),
-    "cos": lambda logits: F.normalize(logits.softmax(-1), dim=-1),
-    "cosl": lambda logits: F.normalize(logits, dim=-1),
-    "label": lambda logits: logits.argmax(-1),
-}
-_PRODUCTS: dict[Distance, Callable[[Tensor, Tensor], Tensor]] = {
-    "ce": lambda own, other: -(own.exp() * other).sum(-1),
-    "kl": lambda own, other: (own.exp() * (own - other)).sum(-1),
-    "cos": lambda own, other: 1 - (own * other).sum(-1),
-    "cosl": lambda own, other: 1 - (own * other).sum(-1),
-    "label": lambda own, other: (own != other).float(),
-}
-_AGGREGATES: dict[Aggregate, Callable[[Tensor], Tensor]] = {
-    "mean": torch.mean,
-    "median": torch.median,
-    "std": torch.std,
-    "max": torch.max,
-}
 
 
 class ModelDistance(Detector):
@@ -67,46 +40,31 @@ class ModelDistance(Detector):
 
     @model_validator(mode="after")
     def _check_label(self) -> Self:
-        if self.distance == "label" and self.aggregate != "mean":
+        if self.aggregate not in aggregates_of(self.distance):
             raise ValueError("distance=label needs aggregate=mean.")
         return self
 
     def prepare(self, subject: Subject, context: Context) -> None:
-        subject.logits(self._probes_of(subject, context))
+        subject.logits(self._comparison(context).probes_of(subject))
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
-        probes = {model: self._probes_of(model, context) for model in {*subjects, *references}}
-        shifted = self._shifted(probes, references, context) if self.distance == "cosl" else set()
-        known: dict[tuple[str, str, bool], float] = context.remember(self, dict)
-        shared = self.probes not in ("adversarial", "inverted")
-
-        def view(model: Subject, images: Probes, centre: bool) -> Tensor:
-            def compute() -> Tensor:
-                logits = model.logits(images, keep=shared)
-                return _VIEWS[self.distance](centred(logits) if centre else logits)
-
-            # Each model's view of every other's own probes would not fit in memory.
-            return context.remember((self.distance, model.digest, images.key, centre), compute) if shared else compute()
+        comparison = self._comparison(context)
+        shifted = _shifted(comparison, subjects, references) if self.distance == "cosl" else set()
 
         def between(own: Subject, other: Subject) -> float:
-            centre = own in shifted or other in shifted
-            pair = (own.digest, other.digest, centre)
-            if pair not in known:
-                sets = {probes[model].key: probes[model] for model in (own, other)}.values()
-                parts = [_PRODUCTS[self.distance](view(own, one, centre), view(other, one, centre)) for one in sets]
-                known[pair] = float(_AGGREGATES[self.aggregate](torch.cat(parts)))
-            return known[pair]
+            return comparison.between(own, other, self.distance, own in shifted or other in shifted)[self.aggregate]
 
         rows = ([between(own, other) for other in references if other is not own] for own in subjects)
         return [Evidence(median_low(row)) for row in rows]
 
-    def _shifted(self, probes: dict[Subject, Probes], references: Sequence[Subject], context: Context) -> set[Subject]:
-        def offset(model: Subject) -> float:
-            return float(model.logits(probes[model]).mean(1).square().mean().sqrt())
+    def _comparison(self, context: Context) -> Comparison:
+        """Shared by all the settings that differ only in their distance and aggregate."""
 
-        offsets = {model: context.remember((self, model.digest), partial(offset, model)) for model in probes}
-        usual = median(offsets[model] for model in references)
-        return {model for model in probes if offsets[model] > _ODD_OFFSET * usual}
+        def make() -> Comparison:
+            shared = self.probes not in ("adversarial", "inverted")
+            return Comparison(partial(self._probes_of, context=context), shared=shared)
+
+        return context.remember((self.name, self.probes, self.images, self.inversion), make)
 
     def _probes_of(self, subject: Subject, context: Context) -> Probes:
         if self.probes == "random":
@@ -117,3 +75,8 @@ class ModelDistance(Detector):
             train, key = context.task.training()[0], f"inverted/{self.inversion}"
             return own_probes(subject, key, lambda model: invert(model, train, self.inversion, context.generator(key)))
         return task_probes(context, self.probes, self.images)
+
+
+def _shifted(comparison: Comparison, subjects: Sequence[Subject], references: Sequence[Subject]) -> set[Subject]:
+    usual = median(map(comparison.offset, references))
+    return {model for model in (*subjects, *references) if comparison.offset(model) > _ODD_OFFSET * usual}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 from mysteryshop.detectors.base import Context, Detector, Evidence
 from mysteryshop.evaluation import metrics
@@ -17,6 +18,17 @@ class Case:
     name: str
     subject: Subject
     truth: Truth
+
+
+class Mistakes(NamedTuple):
+    false_alarms: int
+    clean: int
+    missed: int
+    backdoored: int
+
+    @property
+    def youden(self) -> float:
+        return 1 - self.false_alarms / self.clean - self.missed / self.backdoored
 
 
 class Scores:
@@ -37,14 +49,29 @@ class Scores:
     def evidence(self, case: Case) -> Evidence:
         return self.without(case)[case]
 
-    def flags(self, case: Case, fitted_on: Sequence[Case]) -> bool | None:
-        """Whether `case` lies above a threshold that it had no part in; None if the others cannot give one."""
-        scores = self.without(case)
+    def mistakes(self, tested: Sequence[Case], fitted_on: Sequence[Case]) -> Mistakes | None:
+        """Each case is judged by a threshold that it had no part in. None if the others cannot give one."""
+        involved = {*fitted_on, *self._references}
+        thresholds: dict[Case | None, float | None] = {}
+        wrong = []
+        for case in tested:
+            held_out = case if case in involved else None
+            if held_out not in thresholds:
+                thresholds[held_out] = self._threshold(held_out, fitted_on)
+            if (threshold := thresholds[held_out]) is None:
+                return None
+            if (self.evidence(case).score > threshold) != case.truth.backdoored:
+                wrong.append(case)
+        missed, backdoored = (sum(case.truth.backdoored for case in cases) for cases in (wrong, tested))
+        return Mistakes(len(wrong) - missed, len(tested) - backdoored, missed, backdoored)
+
+    def _threshold(self, held_out: Case | None, fitted_on: Sequence[Case]) -> float | None:
+        scores = self.without(held_out)
         clean, backdoored = (
-            [scores[other].score for other in fitted_on if other is not case and other.truth.backdoored == kind]
+            [scores[case].score for case in fitted_on if case is not held_out and case.truth.backdoored == kind]
             for kind in (False, True)
         )
-        return scores[case].score > youden_threshold(clean, backdoored) if clean and backdoored else None
+        return youden_threshold(clean, backdoored) if clean and backdoored else None
 
 
 def separation(scores: Scores, tested: Sequence[Case], fitted_on: Sequence[Case]) -> Separation:
@@ -54,10 +81,8 @@ def separation(scores: Scores, tested: Sequence[Case], fitted_on: Sequence[Case]
     if clean and backdoored:
         area = metrics.auroc(*([scores.evidence(case).score for case in cases] for cases in (clean, backdoored)))
         figures |= {"auroc": area, "auroc_interval": metrics.auroc_interval(area, len(clean), len(backdoored))}
-    flags = {case: scores.flags(case, fitted_on) for case in tested}
-    if None not in flags.values():
-        false_alarms, missed = sum(bool(flags[case]) for case in clean), sum(not flags[case] for case in backdoored)
-        figures |= _errors(false_alarms, len(clean), missed, len(backdoored))
+    if mistakes := scores.mistakes(tested, fitted_on):
+        figures |= _errors(mistakes)
     return Separation.model_validate(figures)
 
 
@@ -65,10 +90,11 @@ def _rate(name: str, count: int, total: int) -> dict[str, object]:
     return {name: count / total, f"{name}_interval": metrics.rate_interval(count, total)} if total else {}
 
 
-def _errors(false_alarms: int, clean: int, missed: int, backdoored: int) -> dict[str, object]:
+def _errors(mistakes: Mistakes) -> dict[str, object]:
+    false_alarms, clean, missed, backdoored = mistakes
     figures = _rate("fpr", false_alarms, clean) | _rate("fnr", missed, backdoored) | {"errors": false_alarms + missed}
     if clean and backdoored:
-        youden = 1 - false_alarms / clean - missed / backdoored
+        youden = mistakes.youden
         # With unequal counts, always naming the larger kind beats a coin. So count as if both were the smaller one.
         each = min(clean, backdoored)
         p_value, bound = metrics.significance(int(each * (1 + youden) + 1e-9), 2 * each)
