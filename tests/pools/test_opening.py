@@ -6,7 +6,7 @@ import pytest
 from tiny import edit, write_images, write_outside
 
 from mysteryshop import audit, build_pool, describe_pool, open_pool
-from mysteryshop.errors import PoolError
+from mysteryshop.errors import PoolError, TaskError
 from mysteryshop.pools.subject import Subject
 
 
@@ -40,6 +40,22 @@ def test_a_changed_task_is_an_error_that_says_which_part(part, project, score):
     for use in (score, describe_pool, lambda pool: build_pool(project / "task.toml", pool, workers=1)):
         with pytest.raises(PoolError, match=rf"^The {part} of .* changed"):
             use(project / "pool")
+
+
+def test_code_that_changes_under_an_open_pool_is_an_error_and_spoils_no_cache(project, score):
+    opened = open_pool(project / "pool")
+    describe_pool(opened)
+    CHANGES["architecture"](project)
+    with pytest.raises(PoolError, match=r"^The architecture of .* changed"):
+        score(opened)
+    assert not list(project.glob("pool/cache/*"))
+
+
+@pytest.mark.parametrize("detector", ["model-distanse", "model-distance:probes=tset", ""])
+def test_a_pool_is_not_committed_to_an_unknown_detector(detector, task, tmp_path):
+    with pytest.raises(TaskError, match="detector"):
+        build_pool(task, tmp_path / "pool", clean=1, backdoored=0, detector=detector)
+    assert not (tmp_path / "pool").exists()
 
 
 def test_comments_defaults_and_rewritten_files_are_no_change(project, score):

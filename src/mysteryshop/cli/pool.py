@@ -47,7 +47,7 @@ def build(
             attacks=attack or ["semantic"],
             seed=seed,
             workers=workers,
-            detector=_checked(detector),
+            detector=detector,
             alpha=alpha,
             device=device,
         )
@@ -69,7 +69,7 @@ def import_(
     """Make a pool of models that another program trained."""
     with working():
         pool = mysteryshop.import_pool(
-            task, labels, out, weights=weights, seed=seed, detector=_checked(detector), alpha=alpha, device=device
+            task, labels, out, weights=weights, seed=seed, detector=detector, alpha=alpha, device=device
         )
     present(mysteryshop.describe_pool(pool), as_json, _show_kinds)
 
@@ -80,10 +80,6 @@ def show(pool: PoolFolder, task: MovedTask = None, as_json: Json = False) -> Non
     with working():
         summary = mysteryshop.describe_pool(pool, task=task)
     present(summary, as_json, _show_members)
-
-
-def _checked(detector: str | None) -> str | None:
-    return detector and mysteryshop.DETECTORS.make(detector).label
 
 
 def _show_kinds(summary: "PoolSummary") -> None:

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mysteryshop.backdoors.base import Box
 from mysteryshop.data.paths import locate
 from mysteryshop.errors import DataError
-
-Box = tuple[int, int, int, int]  # top, left, bottom, right; the last two are exclusive
 
 _REQUIRED = ("path", "backdoored")
 _COLUMNS = (*_REQUIRED, "attack", "target_class", "trigger_box")

@@ -3,11 +3,12 @@
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Literal
 
 import torch
@@ -17,6 +18,7 @@ from pydantic import Field
 from mysteryshop.backdoors.groups import Groups
 from mysteryshop.errors import PoolError
 from mysteryshop.files import PARTIAL_SUFFIX, PathLike, digest_of, seed_from, write_atomically
+from mysteryshop.models.architectures import architecture_digest
 from mysteryshop.pools.members import Member, read_members, read_weights
 from mysteryshop.pools.subject import Cache, Subject
 from mysteryshop.records import Record
@@ -69,13 +71,22 @@ class Pool:
             where = f"is no longer at {paths[-1]}" if paths else "was made in Python"
             raise PoolError(f"The task of the pool {self.path} {where}. Give it with --task (in Python, task=).")
         task = load_task(source)
-        changed = [part for part, digest in self.manifest.task_identity.items() if task.identity[part] != digest]
+        self._compare(task, task.identity)
+        return task
+
+    def _check_code(self) -> None:
+        """The architecture's file is read anew for every model, so it can change under a pool that is open."""
+        task = self.task
+        if isinstance(task.architecture, str):
+            self._compare(task, task.identity | {"architecture": architecture_digest(task.architecture, task.folder)})
+
+    def _compare(self, task: Task, identity: Mapping[str, str | None]) -> None:
+        changed = [part for part, digest in self.manifest.task_identity.items() if identity[part] != digest]
         if changed:
             raise PoolError(
                 f"The {' and the '.join(changed)} of {task.path or 'the task'} changed after the pool {self.path} "
                 "was built. Undo the change, or build a new pool."
             )
-        return task
 
     @property
     def fingerprint(self) -> str:
@@ -90,7 +101,8 @@ class Pool:
 
     @cached_property
     def cache(self) -> Cache:
-        return Cache(self.path / "cache", scope=digest_of(self.manifest.task_identity, self.manifest.secret))
+        scope = digest_of(self.manifest.task_identity, self.manifest.secret)
+        return Cache(self.path / "cache", scope, self._check_code)
 
     def seed(self, *purpose: object) -> int:
         return seed_from(self.manifest.secret, *purpose)
@@ -126,6 +138,8 @@ def writing_to(
     path = Path(out).expanduser().resolve()
     if alpha is not None:
         check_alpha(alpha)
+    if detector is not None:  # found by name, since detectors import this module
+        detector = resolve_name("mysteryshop.detectors:DETECTORS").make(detector).label
     if path.is_file() or (path.is_dir() and not (path / _MANIFEST).exists() and any(path.glob("[!.]*"))):
         raise PoolError(f"{path} already exists and is not a pool. Choose a new or empty folder.")
     path.mkdir(parents=True, exist_ok=True)

@@ -25,6 +25,7 @@ class Cache:
 
     folder: Path | None = None
     scope: str = ""
+    check: Callable[[], None] | None = None  # raises if `scope` no longer holds, before anything is stored under it
 
     def fetch(self, model: str, key: str, compute: Callable[[], Measurement]) -> Measurement:
         if self.folder is None:
@@ -33,6 +34,8 @@ class Cache:
         with suppress(OSError, SafetensorError):
             return load(path.read_bytes())
         measurement = compute()
+        if self.check:
+            self.check()
         with suppress(OSError):  # a read-only pool still works, only more slowly
             write_atomically(path, save(measurement))
         return measurement
