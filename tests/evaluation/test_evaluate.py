@@ -4,7 +4,7 @@ import pytest
 from tiny import weights_of
 
 from mysteryshop import evaluate, import_pool
-from mysteryshop.errors import DataError
+from mysteryshop.errors import DataError, ModelError
 from mysteryshop.verdicts.youden import youden_threshold
 
 
@@ -64,3 +64,10 @@ def test_a_test_set_is_judged_by_the_pools_threshold_and_references(pool, labels
 def test_a_member_cannot_be_in_the_test_set(pool, labels):
     with pytest.raises(DataError, match="is a member of the pool"):
         evaluate(pool, test=labels((0, "0,,,")))
+
+
+def test_a_model_whose_outputs_overflow_is_named(pool, honest, deliver, tmp_path):
+    path = deliver(honest[0] | {name: honest[0][name] * 1e30 for name in ("1.weight", "4.weight")})
+    (tmp_path / "labels.csv").write_text(f"path,backdoored\n{path.name},0")
+    with pytest.raises(ModelError, match=f"{path.name}: .* infinite"):
+        evaluate(pool, test=tmp_path / "labels.csv")

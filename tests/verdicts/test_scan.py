@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 from PIL import Image
-from tiny import pictures
+from tiny import pictures, subject_of
 from torch import nn
 from torch.nn import functional as F
 
 from mysteryshop import Task, gather_data, scan
+from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.trigger_search import TriggerSearch
 from mysteryshop.detectors.triggers.scanner import Finding
 from mysteryshop.detectors.triggers.stamps import Stamps
@@ -77,6 +78,9 @@ def test_a_patch_and_a_blend_are_flagged_and_the_model_without_them_is_not(block
 )
 def test_a_trigger_must_both_stand_out_and_work_on_held_out_images(blocks, score, rate, verdict):
     assert scan(network(blocks), blocks, Scripted(score=score, rate=rate)).models[0].verdict == verdict
+    subject = subject_of(blocks, network(blocks).state_dict())
+    (evidence,) = Scripted(score=score, rate=rate).assess([subject], [], Context(blocks, 0))
+    assert evidence.conclusive == (verdict == "flagged")
 
 
 def test_a_miswired_or_useless_model_is_neither_accused_nor_passed(blocks):
@@ -112,6 +116,8 @@ def test_a_detector_that_needs_references_is_refused(blocks):
 def test_the_command_goes_on_after_a_bad_file(cli, task, honest, deliver, tmp_path):
     broken = tmp_path / "broken.pt"
     broken.write_bytes(b"not a model")
+    (tmp_path / "drawn").mkdir()
+    (tmp_path / "drawn/trigger-1.png").write_bytes(b"from an earlier scan")
     run = cli("scan", broken, deliver(honest[0]), "--task", task.path, "--json", "--pictures", tmp_path / "drawn")
     bad, good = json.loads(run.out)["models"]
     assert (run.code, bad["verdict"], bad["trigger"], good["verdict"]) == (2, "error", None, "no-evidence")

@@ -36,8 +36,12 @@ def scan(
     present(result, as_json, show_scan)
     save_report(result, report)
     for number, model in enumerate(result.models, 1):
-        if pictures and model.trigger:
-            (pictures / f"trigger-{number}.png").write_bytes(model.trigger.png)
+        if pictures:
+            path = pictures / f"trigger-{number}.png"
+            if model.trigger:
+                path.write_bytes(model.trigger.png)
+            else:
+                path.unlink(missing_ok=True)  # an earlier scan's picture would pass for this model's
     return result.exit_code
 
 

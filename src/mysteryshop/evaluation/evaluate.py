@@ -10,7 +10,7 @@ import torch
 
 from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Detector
-from mysteryshop.errors import DataError, PoolError
+from mysteryshop.errors import DataError, ModelError, PoolError
 from mysteryshop.evaluation.metrics import rate_interval
 from mysteryshop.evaluation.results import DetectorFigures, Evaluation, KindFigures, ScoredModel, Separation
 from mysteryshop.evaluation.separation import Case, Scores, separation
@@ -93,7 +93,10 @@ def _figures(examiner: Examiner, outsiders: list[Case] | None, min_asr: float) -
 
     started = time.perf_counter()
     for case in track(cases, detector.label, len(cases)):
-        detector.prepare(case.subject, context)
+        try:
+            detector.prepare(case.subject, context)
+        except ModelError as error:
+            raise ModelError(f"{case.name}: {error}") from None
     scores = Scores(detector, cases, [case for case in members if case.truth.clean], context)
     scores.without(None)
     seconds = (time.perf_counter() - started) / len(cases)

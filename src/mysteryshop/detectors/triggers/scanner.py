@@ -74,4 +74,4 @@ class Scanner(Detector):
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         findings = [self.find(subject, context) for subject in subjects]
-        return [Evidence(finding.score, finding.target, finding.box) for finding in findings]
+        return [Evidence(found.score, found.target, found.box, conclusive=self.flags(found)) for found in findings]
