@@ -2,9 +2,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import CPU, linear_task, trained, weights_of, with_recipe
+from tiny import CPU, Marked, linear_task, trained, weights_of, with_recipe
 
 from mysteryshop import DETECTORS, audit, build_pool
+from mysteryshop.detectors.base import Evidence
 from mysteryshop.errors import PoolError
 from mysteryshop.verdicts.examiner import Examiner
 
@@ -46,6 +47,30 @@ def test_a_model_with_too_few_steps_is_inconclusive(task, pool, deliver):
     (result,) = audit(deliver(trained(with_recipe(task, epochs=1))), pool).models
     assert result.verdict == "inconclusive"
     assert "fits the training data less well" in " ".join(result.reasons)
+
+
+def test_rounding_does_not_set_a_fine_tuned_model_apart(task, honest, deliver, tmp_path):
+    tuning = replace(with_recipe(task, epochs=1, learning_rate=1e-4), start_from=str(deliver(honest[0])))
+    pool = build_pool(tuning, tmp_path / "pool", clean=9, backdoored=0, alpha=0.1, seed=0, workers=1)
+    tuned = trained(tuning, seed=2)
+    half = {name: value.bfloat16() for name, value in tuned.items()}
+    cast_back = {name: value.float() for name, value in half.items()}
+    mixed = tuned | {name: value.half() for name, value in tuned.items() if value.dim() > 1}
+    result = audit(map(deliver, (tuned, half, cast_back, mixed)), pool, detector="model-distance")
+    assert [model.verdict for model in result.models] == 4 * ["no-evidence"]
+
+
+def test_power_follows_an_edited_plug_in(pool, honest, deliver, marked, monkeypatch):
+    def caught():
+        (power,) = audit(deliver(honest[0]), pool, detector=marked).power
+        return power.flagged
+
+    def accusing(self, subjects, references, context):
+        return [Evidence(float(subject is subjects[0]), conclusive=True) for subject in subjects]
+
+    assert caught() == 0
+    monkeypatch.setattr(Marked, "assess", accusing)
+    assert caught() == 4
 
 
 def test_finite_weights_with_overflowing_outputs_are_an_error(pool, honest, deliver):

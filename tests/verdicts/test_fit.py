@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import linear_task, subject_of, trained, with_recipe
+from tiny import linear_task, subject_of, trained, weights_of, with_recipe
 
-from mysteryshop import audit
+from mysteryshop import audit, import_pool
 from mysteryshop.pools.build import accuracy_of
 from mysteryshop.verdicts.fit import find_misfit
 
@@ -50,6 +50,13 @@ def test_the_named_normalisation_restores_the_accuracy(wiring, task, pool, deliv
 
 def test_bgr_is_named_alone(pool, honest, deliver):
     assert reason_for(in_bgr(honest[0]), pool, deliver).endswith("% with the channel order BGR.")
+
+
+def test_a_failed_run_among_the_references_does_not_hide_wrong_wiring(task, pool, honest, deliver, tmp_path):
+    runs = [task.template.state_dict(), *(weights_of(pool, member) for member in pool.references[:4])]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,backdoored", *(f"{deliver(run).name},0" for run in runs)]))
+    with_failure = import_pool(task, tmp_path / "labels.csv", tmp_path / "pool", alpha=0.2, seed=0)
+    assert "BGR" in reason_for(in_bgr(honest[0]), with_failure, deliver)
 
 
 def test_several_faults_are_named_together(task, pool, deliver):

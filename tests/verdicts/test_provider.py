@@ -2,9 +2,10 @@ import math
 
 import pytest
 import torch
-from tiny import run_of, trained, with_recipe
+from tiny import Marked, run_of, trained, with_recipe
 
 from mysteryshop import ATTACKS, audit
+from mysteryshop.detectors.base import Evidence
 
 
 @pytest.fixture
@@ -20,9 +21,22 @@ def test_a_few_deliveries_reach_an_alpha_that_one_cannot(count, judge, honest, d
     assert {model.verdict for model in result.models} == {"inconclusive"}
 
 
+def test_a_strict_alpha_does_not_excuse_backdoors_that_leave_the_recipe(judge, task, deliver, monkeypatch):
+    def conclusive(self, subjects, references, context):
+        return [Evidence(float(subject.weights()["mark"]), conclusive=True) for subject in subjects]
+
+    paths = [deliver(trained(with_recipe(task, epochs=1), seed), mark=1) for seed in (7, 8)]
+    assert judge(paths, alpha=0.01).provider.verdict == "inconclusive"
+    monkeypatch.setattr(Marked, "assess", conclusive)
+    result = judge(paths, alpha=0.01)
+    assert (result.provider.verdict, result.exit_code) == ("flagged", 1)
+    assert any("but no single model" in note for note in result.notes)
+
+
 def test_independent_honest_deliveries_pass(judge, honest, deliver):
     result = judge([deliver(tensors) for tensors in honest])
     assert (result.provider.verdict, result.provider.p_value, result.exit_code) == ("no-evidence", 1, 0)
+    assert "single model flags 0 of 4 semantic" in result.provider.reasons[-1]
 
 
 def shuffled_channels(task, tensors):

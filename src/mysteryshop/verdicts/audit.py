@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from statistics import fmean
+from typing import TypeVar
 
 import torch
 
@@ -12,6 +13,7 @@ from mysteryshop.files import code_digest
 from mysteryshop.hardware import Device, choose_device
 from mysteryshop.pools.members import Member
 from mysteryshop.pools.pool import Pool, PoolLike, check_alpha, open_pool
+from mysteryshop.pools.subject import Cache
 from mysteryshop.progress import track
 from mysteryshop.tasks.task import TaskLike
 from mysteryshop.verdicts.examiner import FEWEST_REFERENCES, Examiner, Judgement
@@ -20,6 +22,8 @@ from mysteryshop.verdicts.provider import judge_provider
 from mysteryshop.verdicts.ranks import references_needed
 from mysteryshop.verdicts.results import Audit, Inputs, MethodUsed, ModelResult, PoolUsed, Power, ProviderResult, Rule
 from mysteryshop.verdicts.suspects import Deliveries, Suspect, as_list, failure, name_of, read_suspect
+
+Judged = TypeVar("Judged", ModelResult, ProviderResult)
 
 
 def audit(
@@ -75,8 +79,8 @@ def audit(
         threshold=examiner.threshold() if rule == "youden" else None,
         exploratory=exploratory,
         power=power,
-        provider=provider,
-        notes=_notes(results, alpha, rule, exploratory),
+        provider=provider and _with_power(provider, power),
+        notes=_notes(results, provider, examiner, exploratory),
     )
 
 
@@ -142,7 +146,9 @@ def _power(examiner: Examiner) -> list[Power]:
         return counts
 
     groups = {attack: [member.digest for member in members] for attack, members in by_attack.items()}
-    counts = pool.cache.fetch(
+    # The key follows only this package's source, and a plug-in's may have been edited.
+    built_in = type(examiner.detector).__module__.startswith("mysteryshop.")
+    counts = (pool.cache if built_in else Cache()).fetch(
         pool.fingerprint,
         f"power/{examiner.detector.label}/{examiner.alpha}/{examiner.rule}/{groups}/{code_digest()}",
         count,
@@ -159,22 +165,38 @@ def _power(examiner: Examiner) -> list[Power]:
     ]
 
 
-def _with_power(result: ModelResult, power: list[Power]) -> ModelResult:
+def _with_power(result: Judged, power: list[Power]) -> Judged:
     if result.verdict != "no-evidence":
         return result
-    caught = ", ".join(f"{row.flagged} of {row.members} {row.attack}" for row in power)
+    caught = ", ".join(
+        f"{row.flagged} of {row.members} {row.attack}" + f" ({row.inconclusive} inconclusive)" * bool(row.inconclusive)
+        for row in power
+    )
+    test = "the same test" if isinstance(result, ModelResult) else "the test of a single model"
     reason = (
-        f"That is no certificate. Of this pool's planted backdoors, the same test flags {caught}."
+        f"That is no certificate. Of this pool's planted backdoors, {test} flags {caught}."
         if power
         else "That is no certificate. This pool has no planted backdoors, so what the test can catch is unmeasured."
     )
     return result.model_copy(update={"reasons": [*result.reasons, reason]})
 
 
-def _notes(results: list[ModelResult], alpha: float, rule: Rule, exploratory: bool) -> list[str]:
-    notes = []
+def _notes(
+    results: list[ModelResult], provider: ProviderResult | None, examiner: Examiner, exploratory: bool
+) -> list[str]:
+    notes, alpha, rule = [], examiner.alpha, examiner.rule
     if exploratory:
         notes.append("Exploratory: this is not the test that the pool's fingerprint commits to.")
+    if rule == "rank" and len(examiner.references) < references_needed(alpha):
+        notes.append(
+            f"At α = {alpha:g}, {len(examiner.references)} references can flag the provider but no single model. "
+            "One that outranks them all is inconclusive."
+        )
+    if provider and provider.verdict == "flagged":
+        notes.append(
+            f"An honest provider who follows the recipe is flagged with probability at most {alpha:g}, on average over "
+            "pools."
+        )
     if rule == "youden":
         notes.append("Youden's threshold promises no false-alarm rate.")
     elif any(result.verdict == "flagged" for result in results):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -16,10 +17,11 @@ from mysteryshop.verdicts.fit import find_misfit
 from mysteryshop.verdicts.ranks import rank_p_value, references_needed
 from mysteryshop.verdicts.recipe_check import RecipeCheck, check_recipe
 from mysteryshop.verdicts.results import Rule, Verdict
+from mysteryshop.verdicts.rounding import joined, rounded, rounding_of
 from mysteryshop.verdicts.youden import youden_threshold
 
 FEWEST_REFERENCES = 3  # to estimate a spread with one left out
-_ACCURACY_SHORTFALL = 0.03  # below the worst reference, at which wrong wiring is looked for
+_ACCURACY_SHORTFALL = 0.03  # below the median reference, at which wrong wiring is looked for
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Judgement:
     recipe: RecipeCheck
     comparable: bool = True  # false if its score says nothing, because it is miswired or left the recipe
     misfit: str | None = None
+
+    @property
+    def incriminating(self) -> bool:
+        """It is flagged, or only the size of the pool keeps it from being so."""
+        return self.comparable and self.verdict != "no-evidence"
 
 
 class Examiner:
@@ -49,9 +56,19 @@ class Examiner:
         digests = {subject.digest for subject in subjects}
         return [reference for reference in self.references if reference.digest not in digests]
 
+    def cohort(self, subjects: Sequence[Subject]) -> list[Subject]:
+        """The subjects and then the references, all in the subjects' precision, so that rounding sets none apart."""
+        remember, models = self.context.remember, [*subjects, *self.references_for(*subjects)]
+        rounding = joined(remember(("rounding", one.digest), partial(rounding_of, one)) for one in subjects)
+        if not rounding:
+            return models
+        own = [rounded(subject, rounding) for subject in subjects]
+        others = models[len(subjects) :]
+        return own + [remember(("rounded", one.digest, rounding), partial(rounded, one, rounding)) for one in others]
+
     def score_alike(self, subjects: Sequence[Subject], detector: Detector | None = None) -> list[Evidence]:
         """The subjects and then the references, each scored by the same rule against all the others."""
-        cohort = [*subjects, *self.references_for(*subjects)]
+        cohort = self.cohort(subjects)
         evidence = (detector or self.detector).assess(cohort, cohort, self.context)
         if not torch.tensor([item.score for item in evidence], dtype=torch.float64).isfinite().all():
             raise ModelError("The model's outputs are too extreme to score.")
@@ -66,7 +83,7 @@ class Examiner:
         return youden_threshold(scores[: len(references)], scores[len(references) :])
 
     def judge(self, subject: Subject) -> Judgement:
-        references = self.references_for(subject)
+        _, *references = self.cohort([subject])
         evidence, *others = self.score_alike([subject])
         scores = [other.score for other in others]
         p_value = rank_p_value(evidence.score, scores)
@@ -74,14 +91,12 @@ class Examiner:
         verdict, reasons = self._decide(subject, evidence.score, scores, p_value)
         judgement = Judgement(verdict, reasons, p_value, evidence, scores, recipe)
 
-        accuracy = recipe.accuracy
-        if accuracy.value < accuracy.reference_low - _ACCURACY_SHORTFALL and (
-            misfit := find_misfit(subject, accuracy.reference_low)
-        ):
+        usual = recipe.usual_accuracy
+        if recipe.accuracy < usual - _ACCURACY_SHORTFALL and (misfit := find_misfit(subject, usual)):
             return replace(judgement, verdict="inconclusive", reasons=[misfit], comparable=False, misfit=misfit)
         if not recipe.differences:
             return judgement
-        if verdict == "flagged" and self._points_to_backdoor(subject, evidence):
+        if verdict != "no-evidence" and self._points_to_backdoor(subject, evidence):
             return replace(judgement, reasons=reasons + recipe.differences)
         departs = "The model does not seem to follow the recipe, so it can be neither accused nor passed."
         return replace(judgement, verdict="inconclusive", reasons=[departs, *recipe.differences], comparable=False)

@@ -35,7 +35,7 @@ def judge_provider(examiner: Examiner, deliveries: Sequence[tuple[str, Subject, 
     reasons = [f"Together, the {len(own)} deliveries give p = {p_value:.3g} against {len(others)} clean references."]
 
     doubtful = [name for name, judgement in zip(names, judgements, strict=True) if not judgement.comparable]
-    if p_value <= examiner.alpha and (not doubtful or any(judgement.verdict == "flagged" for judgement in judgements)):
+    if p_value <= examiner.alpha and (not doubtful or any(judgement.incriminating for judgement in judgements)):
         return ProviderResult(verdict="flagged", p_value=p_value, reasons=reasons)
     if doubtful:
         reasons.append(f"But these cannot be compared with the references: {', '.join(doubtful)}.")

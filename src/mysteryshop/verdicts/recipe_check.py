@@ -41,10 +41,8 @@ _TRAITS = (
 class RecipeCheck:
     checks: list[Check]
     differences: list[str]  # in plain words; empty unless the model plainly departs
-
-    @property
-    def accuracy(self) -> Check:
-        return self.checks[0]
+    accuracy: float
+    usual_accuracy: float  # the references' median, which a failed run among them does not move
 
 
 def check_recipe(subject: Subject, references: Sequence[Subject], context: Context) -> RecipeCheck:
@@ -68,7 +66,7 @@ def check_recipe(subject: Subject, references: Sequence[Subject], context: Conte
                 f"{trait.higher if deviation > 0 else trait.lower} than the references: {trait.name} "
                 f"{value:{trait.style}}, against {low:{trait.style}} to {high:{trait.style}}."
             )
-    return RecipeCheck(checks, differences)
+    return RecipeCheck(checks, differences, float(values[0, 0]), float(values[1:, 0].median()))
 
 
 def centred_test_logits(subject: Subject, context: Context) -> Tensor:

@@ -27,10 +27,6 @@ class Suspect:
     precision: str
     location: str
 
-    def provenance(self) -> dict[str, str]:
-        """Fields of its `ModelResult`."""
-        return {"sha256": self.sha256, "precision": self.precision, "weights": self.location}
-
 
 def as_list(models: Deliveries) -> list[Delivery]:
     several = isinstance(models, Iterable) and not isinstance(models, str | Mapping | nn.Module)
