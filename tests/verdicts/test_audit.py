@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import CPU, Marked, linear_task, trained, weights_of, with_recipe
 
-from mysteryshop import DETECTORS, audit, build_pool
+from mysteryshop import DETECTORS, audit, build_pool, import_pool
 from mysteryshop.detectors.base import Evidence
 from mysteryshop.errors import PoolError
 from mysteryshop.verdicts.examiner import Examiner
@@ -47,6 +47,14 @@ def test_a_model_with_too_few_steps_is_inconclusive(task, pool, deliver):
     (result,) = audit(deliver(trained(with_recipe(task, epochs=1))), pool).models
     assert result.verdict == "inconclusive"
     assert "fits the training data less well" in " ".join(result.reasons)
+
+
+def test_a_failed_run_among_the_references_does_not_blunt_the_recipe_check(task, pool, deliver, tmp_path):
+    runs = [task.template.state_dict(), *(weights_of(pool, member) for member in pool.references)]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,backdoored", *(f"{deliver(run).name},0" for run in runs)]))
+    with_failure = import_pool(task, tmp_path / "labels.csv", tmp_path / "pool", seed=0)
+    short = [deliver(trained(with_recipe(task, epochs=epochs), seed)) for epochs in (1, 2) for seed in range(3)]
+    assert {model.verdict for model in audit(short, with_failure).models} == {"inconclusive"}
 
 
 def test_rounding_does_not_set_a_fine_tuned_model_apart(task, honest, deliver, tmp_path):

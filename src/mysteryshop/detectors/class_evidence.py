@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from pydantic import Field
@@ -81,9 +80,7 @@ class ClassEvidence(Detector):
         per_class: dict[str, list[Tensor]] = {}
         overall = []
         for source, probes in self.probe_sets(context).items():
-            logits = [
-                context.remember((model.digest, probes.key), partial(_centred, model, probes)) for model in cohort
-            ]
+            logits = [centred(model.logits(probes)) for model in cohort]
             consensus = Consensus.of(logits[:references])
             of_all = consensus.mean_and_spread()
             for row, own in enumerate(logits):
@@ -95,10 +92,6 @@ class ClassEvidence(Detector):
                     overall.append(torch.stack([residuals.one_sidedness(), unexplained(own, usual), residuals.noise()]))
         logs = {name: (torch.stack(rows).relu() + _NEGLIGIBLE).log() for name, rows in per_class.items()}
         return logs, torch.stack(overall)
-
-
-def _centred(model: Subject, probes: Probes) -> Tensor:
-    return centred(model.logits(probes))
 
 
 def _contrast(values: Tensor, references: int) -> Tensor:

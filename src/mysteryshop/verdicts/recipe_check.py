@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.probes import task_probes, task_sample
+from mysteryshop.detectors.residuals import centred
 from mysteryshop.detectors.standardise import standardise
 from mysteryshop.pools.subject import Subject
 from mysteryshop.verdicts.ranks import rank_p_value
@@ -17,6 +18,8 @@ from mysteryshop.verdicts.results import Check
 _IMAGES = 2000
 _PLAINLY = 3.5  # standard deviations of the references
 _MOST_HONEST_STOPPED = 0.1
+_FAILED_RUN = 12  # median absolute deviations, or about eight standard ones
+_FEWEST_TYPICAL = 8
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def check_recipe(subject: Subject, references: Sequence[Subject], context: Conte
     """
     values = _traits([subject, *references], context)
     scaled = torch.stack([trait.scale(column) for trait, column in zip(_TRAITS, values.T, strict=True)], 1)
-    deviations = standardise(scaled, len(scaled), least_spread=torch.tensor([trait.least_spread for trait in _TRAITS]))
+    deviations = _deviations(scaled)
     own, *others = deviations.abs().amax(1).tolist()
     odd = rank_p_value(own, others) <= _MOST_HONEST_STOPPED or own > 2 * max(_PLAINLY, *others)  # a tiny pool
 
@@ -69,12 +72,18 @@ def check_recipe(subject: Subject, references: Sequence[Subject], context: Conte
     return RecipeCheck(checks, differences, float(values[0, 0]), float(values[1:, 0].median()))
 
 
-def centred_test_logits(subject: Subject, context: Context) -> Tensor:
-    def compute() -> Tensor:
-        logits = subject.logits(task_probes(context, "test", _IMAGES)).double()
-        return logits - logits.mean(1, keepdim=True)
+def _deviations(scaled: Tensor) -> Tensor:
+    """Each model against the typical ones. One failed run among those would widen the spread until nothing departs."""
+    least = torch.tensor([trait.least_spread for trait in _TRAITS])
+    distances = (scaled - scaled.quantile(0.5, 0)).abs()
+    typical = (distances <= _FAILED_RUN * distances.quantile(0.5, 0).clamp(min=least)).all(1)
+    count = int(typical.sum()) if typical.sum() > _FEWEST_TYPICAL else len(scaled)
+    order = (~typical).int().argsort(stable=True)
+    return standardise(scaled[order], count, least_spread=least)[order.argsort()]
 
-    return context.remember(("centred test logits", subject.digest), compute)
+
+def centred_test_logits(subject: Subject, context: Context) -> Tensor:
+    return centred(subject.logits(task_probes(context, "test", _IMAGES)).double())
 
 
 def _traits(models: Sequence[Subject], context: Context) -> Tensor:
