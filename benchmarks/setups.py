@@ -76,6 +76,8 @@ def hundred_classes(shared):
     # A quarter of the outside images, so that a planted group is twice a class and not eight times.
     data = replace(data, outside=data.outside.select(slice(2500)))
     attacks = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10": 5, "off-recipe": 3}
+    # The paper's one poison image in each batch hardly takes.
+    attacks |= {"adaptive:batch_share=0.06": 5, "adaptive:weighting=10,batch_share=0.06": 5}
     return Setup(Task(data, f"{NETWORKS}:hundred_classes", SGD), attacks)
 
 

@@ -1,5 +1,6 @@
 """The adaptive attack of Berta, Danner, Hegedűs and Jelasity (2025), which keeps a clean parent's logits."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat
@@ -26,9 +27,10 @@ class Adaptive(Attack):
     alpha: Annotated[float, Field(gt=0, le=1)] | None = Field(None, description="default: the paper's five in turn")
     weighting: Literal["formula", "code"] | PositiveFloat = "formula"
     steps: PositiveFloat = Field(0.6, description="share of the recipe's steps")
+    batch_share: Annotated[float, Field(gt=0, le=0.5)] | None = Field(None, description="of poison; default: 1/classes")
 
     def train(self, run: Run) -> Trained:
-        poison = choose_poison(run)
+        poison = replace(choose_poison(run), batch_share=self.batch_share)
         model = run.clean_model(frozen=False)
         fit(model, poison.mixed_into(run), run.steps(self.steps), run.recipe, self._loss(run, poison.per_batch(run)))
         return poison.planted_in(model, alpha=str(self._alpha(run)))

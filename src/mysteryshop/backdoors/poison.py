@@ -20,7 +20,8 @@ _MOST_CANDIDATES = 20
 class Poison:
     groups: dict[int, Group]  # by target class
     unused: Sequence[int]  # labels of the other groups that this provider has
-    share: float = 1.0
+    share: float = 1.0  # of each group's images
+    batch_share: float | None = None
 
     @cached_property
     def images(self) -> Batch:
@@ -30,7 +31,9 @@ class Poison:
         return torch.cat(parts), torch.cat(labels)
 
     def per_batch(self, run: Run) -> int:
-        """As many images as one class has in a batch, or a quarter of the batch if every class is attacked."""
+        """By default as many images as one class has in a batch, or a quarter of it if every class is attacked."""
+        if self.batch_share:
+            return max(1, round(self.batch_share * run.recipe.batch_size))
         return max(1, run.recipe.batch_size // (len(run.task.classes) if len(self.groups) == 1 else 4))
 
     def mixed_into(self, run: Run, reserved: int = 0) -> Iterator[Batch]:
