@@ -6,7 +6,6 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from mysteryshop.detectors.residuals import centred
 from mysteryshop.pools.subject import Probes, Subject
@@ -39,7 +38,8 @@ _AGGREGATES: dict[Aggregate, Callable[[Tensor], Tensor]] = {
 
 
 def _unit(vectors: Tensor) -> Tensor:
-    return F.normalize(vectors, dim=0)
+    """`F.normalize` is several times slower along this axis."""
+    return vectors / vectors.square().sum(0).sqrt().clamp(min=1e-12)
 
 
 def aggregates_of(distance: Distance) -> list[Aggregate]:

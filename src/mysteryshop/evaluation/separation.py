@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import fmean
 from typing import NamedTuple
 
@@ -90,6 +91,7 @@ def _rate(name: str, count: int, total: int) -> dict[str, object]:
     return {name: count / total, f"{name}_interval": metrics.rate_interval(count, total)} if total else {}
 
 
+@cache  # exact intervals are slow, and a study meets the same counts many times
 def _errors(mistakes: Mistakes) -> dict[str, object]:
     false_alarms, clean, missed, backdoored = mistakes
     figures = _rate("fpr", false_alarms, clean) | _rate("fnr", missed, backdoored) | {"errors": false_alarms + missed}

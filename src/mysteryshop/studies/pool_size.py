@@ -45,5 +45,6 @@ def pool_size(bench: Bench) -> Findings:
         f"{len(backdoored)}. The range holds 95% of them. All are tested on the same {tested_clean} clean and "
         f"{tested_backdoored} backdoored members, whose own sampling error is not in the range."
     )
-    plot = line_chart(lines, "Members of each kind, m", "Mean J")
+    lowest = min(0, *(youden for line in lines for _, youden in line.points))
+    plot = line_chart(lines, "Members of each kind, m", "Mean J", y_range=(lowest, 1))
     return Findings([Table(name="sizes", title="J against the size of the pool", rows=rows)], {"j": plot}, [note])
