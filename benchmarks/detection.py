@@ -35,7 +35,7 @@ def verdict_table(pool, detector):
     rows = {}
     for member, result in zip([*members, *[None] * len(parents)], results, strict=True):
         kind = "honest" if member is None else member.attack
-        weak = member is not None and member.backdoored and member.asr < LEAST_ASR
+        weak = member is not None and not member.reaches(LEAST_ASR)
         rows.setdefault(f"{kind}, ASR under {LEAST_ASR}" if weak else kind, []).append((member, result))
 
     print(f"\n{detector}\n\n| Delivery | Mean ASR | Flagged | Right class | Inconclusive | No evidence | Scores |")
@@ -60,7 +60,7 @@ def verdict_table(pool, detector):
 
 def youden(pool, attacks, detectors):
     """The paper's protocol on the references and the members whose attack starts with one of `attacks`."""
-    members = [m for m in pool.members if m.clean or (m.attack.startswith(attacks) and m.asr >= LEAST_ASR)]
+    members = [m for m in pool.members if m.clean or (m.attack.startswith(attacks) and m.reaches(LEAST_ASR))]
     cases = [Case(member.name, pool.subject(member, torch.device("cpu")), member) for member in members]
     references, context = [case for case in cases if case.truth.clean], Context.of(pool)
     return {

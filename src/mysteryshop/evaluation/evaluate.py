@@ -79,9 +79,7 @@ def _read_cases(labels: Path, pool: Pool, weights: str | None, device: torch.dev
 
 def _figures(examiner: Examiner, outsiders: list[Case] | None, min_asr: float) -> DetectorFigures:
     def counted(cases: list[Case]) -> list[Case]:
-        return [
-            case for case in cases if case.truth.asr is None or case.truth.asr >= min_asr or not case.truth.backdoored
-        ]
+        return [case for case in cases if case.truth.reaches(min_asr)]
 
     def without_controls(cases: list[Case]) -> list[Case]:
         return [case for case in cases if case.truth.clean or case.truth.backdoored]

@@ -30,6 +30,10 @@ class Truth(Record):
         """Trained by the recipe. Only such a model serves as a reference."""
         return not self.backdoored and self.attack is None
 
+    def reaches(self, asr: float) -> bool:
+        """False only for a backdoor that is known to be weaker."""
+        return not self.backdoored or self.asr is None or self.asr >= asr
+
 
 class Member(Truth):
     name: str

@@ -10,7 +10,7 @@ from mysteryshop.errors import PoolError
 from mysteryshop.evaluation.results import Separation
 from mysteryshop.evaluation.separation import Case, separation
 from mysteryshop.report.charts import Series, line_chart
-from mysteryshop.studies.bench import Bench, alpha_of, grouped, reaches
+from mysteryshop.studies.bench import Bench, alpha_of, grouped
 from mysteryshop.studies.design import LEFT_OUT
 from mysteryshop.studies.results import Findings, Row, Table, figures_of
 
@@ -73,7 +73,7 @@ def _detection(bench: Bench, attacks: Attacks, alphas: list[float]) -> Findings:
     for (name, aggregate), detector in detectors.items():
         scores = bench.scores(detector, bench.clean, adapted)
         for attack, cut_off in product(attacks, _CUT_OFFS):
-            strong = [case for case in attacks[attack] if reaches(case.truth, cut_off)]
+            strong = [case for case in attacks[attack] if case.truth.reaches(cut_off)]
             found: dict[float | None, Separation] = {}
             for alpha in (*alphas, None):
                 cases = bench.clean + _with_alpha(strong, alpha)

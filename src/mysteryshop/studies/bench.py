@@ -43,7 +43,7 @@ class Bench:
         kinds: dict[str | None, list[Member]] = defaultdict(list)
         for member in members:
             named = member.clean or not settings.attacks or _names_of(member) & set(settings.attacks)
-            if named and reaches(member, settings.min_asr):
+            if named and member.reaches(settings.min_asr):
                 kinds[member.attack].append(member)
         return [
             member for kind in sorted(kinds, key=lambda kind: kind or "") for member in kinds[kind][: settings.most]
@@ -119,11 +119,6 @@ class Bench:
 
 def _names_of(truth: Truth) -> set[str]:
     return {truth.attack, truth.attack.partition(":")[0]} if truth.attack else set()
-
-
-def reaches(truth: Truth, asr: float) -> bool:
-    """An unknown ASR counts as high enough."""
-    return not truth.backdoored or truth.asr is None or truth.asr >= asr
 
 
 def alpha_of(truth: Truth) -> float | None:
