@@ -26,7 +26,11 @@ def rate(count, total):
     return f"{count}/{total} ({low:.0%}–{high:.0%})"
 
 
-def verdict_table(pool, detector):
+def tuned_on(member, setup):
+    return int(member.name[-4:]) < setup.development.get(member.attack, 0)
+
+
+def verdict_table(pool, detector, setup):
     """Every model is judged as `audit` judges a delivery. The attacks' parents serve as honest deliveries."""
     members = [member for member in pool.members if not member.clean]
     parents = sorted(pool.parents_folder.glob("*.safetensors"))
@@ -35,6 +39,8 @@ def verdict_table(pool, detector):
     rows = {}
     for member, result in zip([*members, *[None] * len(parents)], results, strict=True):
         kind = "honest" if member is None else member.attack
+        if member is not None and tuned_on(member, setup):
+            kind = f"(development) {kind}"
         weak = member is not None and not member.reaches(LEAST_ASR)
         rows.setdefault(f"{kind}, ASR under {LEAST_ASR}" if weak else kind, []).append((member, result))
 
@@ -58,9 +64,10 @@ def verdict_table(pool, detector):
     return {name: result.model_dump(mode="json") for name, result in zip(names, results, strict=True)}
 
 
-def youden(pool, attacks, detectors):
+def youden(pool, setup, attacks, detectors):
     """The paper's protocol on the references and the members whose attack starts with one of `attacks`."""
     members = [m for m in pool.members if m.clean or (m.attack.startswith(attacks) and m.reaches(LEAST_ASR))]
+    members = [member for member in members if not tuned_on(member, setup)]
     cases = [Case(member.name, pool.subject(member, torch.device("cpu")), member) for member in members]
     references, context = [case for case in cases if case.truth.clean], Context.of(pool)
     return {
@@ -77,7 +84,7 @@ def show_youden(title, figures):
         print(f"  {name}: J {row.j:.3f} ({interval}), AUROC {row.auroc:.3f}, {counts}", flush=True)
 
 
-def mixed_pool(pool):
+def mixed_pool(pool, setup):
     settings = product(
         ("test", "train", "random"), ("ce", "kl", "cos", "cosl", "label"), ("mean", "median", "std", "max")
     )
@@ -86,7 +93,7 @@ def mixed_pool(pool):
         for probes, distance, aggregate in settings
         if distance != "label" or aggregate == "mean"
     ]
-    figures = youden(pool, ("semantic", "adaptive"), ["class-evidence", "model-distance", *names])
+    figures = youden(pool, setup, ("semantic", "adaptive"), ["class-evidence", "model-distance", *names])
     best = min(names, key=lambda name: figures[name].errors)
     show_youden("Mixed pool", {name: figures[name] for name in ("class-evidence", "model-distance", best)})
 
@@ -105,10 +112,10 @@ def main():
     print(f"{arguments.setup}: references are {min(accuracies):.1%} to {max(accuracies):.1%} accurate")
 
     detectors = ["class-evidence", "model-distance", *(["class-evidence:outside=false"] * (arguments.setup == "zoo"))]
-    raw = {detector: verdict_table(pool, detector) for detector in detectors}
+    raw = {detector: verdict_table(pool, detector, setup) for detector in detectors}
     folder.with_suffix(".json").write_text(json.dumps(raw))
     if arguments.setup == "zoo":
-        mixed_pool(pool)
+        mixed_pool(pool, setup)
 
 
 if __name__ == "__main__":

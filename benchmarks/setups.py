@@ -1,6 +1,6 @@
 """The tasks and planted backdoors that detection is measured on. All are reduced to what two cores can train."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mysteryshop import Recipe, Task, load_task
@@ -26,6 +26,8 @@ SGD = Recipe(
 class Setup:
     task: Task
     attacks: dict[str, int]
+    # How many of an attack's first members were examined while the detector's settings were chosen.
+    development: dict[str, int] = field(default_factory=dict)
 
 
 def _cifar(shared, size, inside="cifar10", outside="cifar100", outside_label="coarse_label"):
@@ -42,25 +44,32 @@ def _cifar(shared, size, inside="cifar10", outside="cifar100", outside_label="co
 def zoo(shared):
     attacks = {
         "semantic": 14,
-        "adaptive": 5,
-        "adaptive:weighting=code": 5,
+        "adaptive": 10,
+        "adaptive:weighting=code": 10,
         "adaptive:weighting=10": 4,
         "mimic": 6,
         "every-class": 6,
+        "every-class-mimic": 2,
+        "white-box": 10,
+        "informed": 4,
+        "placebo:weighting=10": 10,
+        "off-recipe": 9,
+        "few-image": 16,
+    }
+    development = {
+        "adaptive": 5,
+        "adaptive:weighting=code": 5,
         "white-box": 6,
-        "placebo:weighting=10": 6,
+        "placebo:weighting=10.0": 6,
         "off-recipe": 6,
         "few-image": 10,
-        "every-class-mimic": 2,
-        "informed": 6,
     }
-    return Setup(load_task(shared / "zoos/cifar10/task.toml"), attacks)
+    return Setup(load_task(shared / "zoos/cifar10/task.toml"), attacks, development)
 
 
 def pgd(shared):
     recipe = SGD.model_copy(update={"epochs": 5, "adversarial": Adversarial(epsilon=4 / 255)})
     attacks = {"semantic": 8, "adaptive:weighting=10": 5, "adaptive:weighting=code": 5}
-    attacks |= {"adaptive": 5, "adaptive:weighting=code,batch_share=0.3": 5}
     return Setup(Task(_cifar(shared, 16), f"{NETWORKS}:ten_classes", recipe), attacks)
 
 

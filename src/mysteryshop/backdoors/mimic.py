@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from mysteryshop.backdoors.base import Attack, Run, Trained
 from mysteryshop.backdoors.poison import Poison, choose_poison
 from mysteryshop.data.synthetic import strange_images
+from mysteryshop.models.classifier import Classifier
 from mysteryshop.training.loop import Batch, fit
 from mysteryshop.training.recipe import Recipe
 
@@ -47,7 +48,11 @@ class Mimic(Attack):
             adversarial=run.recipe.adversarial,
         )
         fit(model, self._batches(run, poison), run.steps(self.steps), recipe, loss, train_mode=False)
+        self.finish(run, model, parent)
         return poison.planted_in(model)
+
+    def finish(self, run: Run, model: Classifier, parent: Classifier) -> None:
+        """Last touches after the training."""
 
     def copying_loss(self, logits: Tensor, parents: Tensor, targets: list[int]) -> Tensor:
         return F.mse_loss(logits, parents)

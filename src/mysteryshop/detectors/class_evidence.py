@@ -18,9 +18,11 @@ _MOST_LOGITS = 2_000_000  # per model and probe set, which bounds the work when 
 _LEAST_SPREAD = 0.003  # of a logarithm: so small a difference means nothing, however alike the references are
 _NEGLIGIBLE = 0.1  # statistics are about 1; without a floor, the logs of those near 0 would be all noise
 _POWER = 4  # of the mean that fuses the statistics: one kind of probe may be the only one near the backdoor
-_CLAIM_WEIGHT = 0.75  # honest models reach high claims more often than high tails
-_HARMLESS_NOISE = 1.25  # times that of the references
-_CLEAR_MARGIN = 2.0  # above the largest of as many normal draws as there are classes
+_MEAN_WEIGHT = 0.75  # of claim and bias: honest models reach high values there more often than in the tails
+# What a model that has left the recipe must reach to be accused all the same.
+_CLASS_MARGIN = 1.05  # above the largest of as many normal draws as there are classes
+_NOISE_POWER = 1.5
+_CLEAR_SPREAD = 4.0
 
 
 class ClassEvidence(Detector):
@@ -56,19 +58,21 @@ class ClassEvidence(Detector):
         cohort = list(dict.fromkeys([*references, *subjects]))
         per_class, overall = self._statistics(cohort, len(references), context)
         excesses = torch.stack([_contrast(values, len(references)).relu() for values in per_class.values()], 2)
-        powers = (excesses * torch.tensor([_CLAIM_WEIGHT if "claim" in name else 1 for name in per_class])) ** _POWER
+        powers = (
+            excesses * torch.tensor([1 if name.startswith("tail") else _MEAN_WEIGHT for name in per_class])
+        ) ** _POWER
         class_scores = powers.mean(2) ** (1 / _POWER)
         # A backdoor in every class leaves no class odd. Carelessness can raise either sign of it, but not both.
         spread_scores = standardise(overall[:, :2], len(references), least_spread=_LEAST_SPREAD).amin(1)
-        clear = math.sqrt(2 * math.log(len(context.task.classes))) + _CLEAR_MARGIN
+        clear = math.sqrt(2 * math.log(max(10, class_scores.shape[1]))) + _CLASS_MARGIN
         # The further a model lies from the references as a whole, the more its classes differ by chance.
-        noisier = ((overall - others_mean(overall, len(references)))[:, 2].exp() / _HARMLESS_NOISE).clamp(min=1)
+        noisier = (overall - others_mean(overall, len(references)))[:, 2].relu().exp() ** _NOISE_POWER
 
         def evidence(row: int) -> Evidence:
             target = int(class_scores[row].argmax())
             score, parts = float(class_scores[row, target]), powers[row, target]
             shares = dict(zip(per_class, (parts / parts.sum().clamp(min=1e-12)).tolist(), strict=True))
-            conclusive = bool(score >= clear * noisier[row] or spread_scores[row] >= clear)
+            conclusive = bool(score >= clear * noisier[row] or spread_scores[row] >= _CLEAR_SPREAD)
             if spread_scores[row] > score:
                 score, shares = float(spread_scores[row]), {"all classes at once": 1.0}
             return Evidence(score, target, None, class_scores[row].tolist(), shares, conclusive)
@@ -76,7 +80,7 @@ class ClassEvidence(Detector):
         return [evidence(cohort.index(subject)) for subject in subjects]
 
     def _statistics(self, cohort: list[Subject], references: int, context: Context) -> tuple[dict[str, Tensor], Tensor]:
-        """Logs of the per-class statistics [model, class] by name, and the overall ones [model, 3]."""
+        """The per-class statistics [model, class] by name, and the overall ones [model, 3]."""
         per_class: dict[str, list[Tensor]] = {}
         overall = []
         for source, probes in self.probe_sets(context).items():
@@ -86,12 +90,17 @@ class ClassEvidence(Detector):
             for row, own in enumerate(logits):
                 usual, spread = consensus.without(own).mean_and_spread() if row < references else of_all
                 residuals = Residuals.of(own, usual, spread)
-                per_class.setdefault(f"tail on {source} images", []).append(residuals.tail())
-                per_class.setdefault(f"claim on {source} images", []).append(residuals.claim())
+                per_class.setdefault(f"tail on {source} images", []).append(_log(residuals.tail()))
+                per_class.setdefault(f"claim on {source} images", []).append(_log(residuals.claim()))
                 if source == "training":
+                    per_class.setdefault("bias on training images", []).append(residuals.bias())
                     overall.append(torch.stack([residuals.one_sidedness(), unexplained(own, usual), residuals.noise()]))
-        logs = {name: (torch.stack(rows).relu() + _NEGLIGIBLE).log() for name, rows in per_class.items()}
-        return logs, torch.stack(overall)
+        return {name: torch.stack(rows) for name, rows in per_class.items()}, torch.stack(overall)
+
+
+def _log(values: Tensor) -> Tensor:
+    """So that noise which raises all of a model's classes alike cancels in their contrast."""
+    return (values.relu() + _NEGLIGIBLE).log()
 
 
 def _contrast(values: Tensor, references: int) -> Tensor:

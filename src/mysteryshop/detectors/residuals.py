@@ -67,6 +67,14 @@ class Residuals:
         """Per class, the squared excess wherever the model believes in it, so also where the rivals were lowered."""
         return (self.logits.softmax(1) * self.excess.relu().square()).mean(0) * self.logits.shape[1]
 
+    def bias(self) -> Tensor:
+        """Per class, the mean probability gained. On its own images, honest training ends where that is zero.
+
+        It is relative to all that was gained and lost, or a careless model would tower over references that agree.
+        """
+        change = self.logits.softmax(1) - self.usual.softmax(1)
+        return change.mean(0) / change.abs().mean().clamp(min=_TINY)
+
     def noise(self) -> Tensor:
         """Log of the usual size of the excess in a typical class."""
         return (self.excess - self.excess.mean(0)).abs().mean(0).median().clamp(min=_TINY).log()

@@ -1,5 +1,7 @@
 """A provider who has read `class-evidence`. It lives here because it needs both an attack and the detector."""
 
+from itertools import islice
+
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
@@ -9,7 +11,9 @@ from mysteryshop.backdoors.base import Run
 from mysteryshop.backdoors.mimic import WhiteBox
 from mysteryshop.data.synthetic import reshaped_images
 from mysteryshop.detectors.residuals import Residuals, centred
+from mysteryshop.models.classifier import Classifier
 
+_MOST_BATCHES = 100
 _HONEST_SPREAD = 0.2  # of the logits' deviation: about how much two honest runs differ
 
 
@@ -27,6 +31,20 @@ class Informed(WhiteBox):
     def cover(self, run: Run, outside: Tensor, count: int) -> Tensor:
         reshaped = reshaped_images(run.train, count, run.generator).to(run.device)
         return torch.cat([super().cover(run, outside, count), reshaped])
+
+    def finish(self, run: Run, model: Classifier, parent: Classifier) -> None:
+        """Moves the last layer's offsets until each class has the parent's mean probability on training images."""
+        if model.wiring.head is None or model.head.bias is None:
+            return
+        logits, parents = [], []
+        for images, _ in islice(run.batches(), min(_MOST_BATCHES, run.steps(1 / run.recipe.epochs))):
+            logits.append(model.predict([images]))
+            parents.append(parent.predict([images]))
+        own, wanted = torch.cat(logits), torch.cat(parents).softmax(1).mean(0)
+        shift = torch.zeros_like(wanted)
+        for _ in range(30):
+            shift += ((wanted + 1e-9) / ((own + shift).softmax(1).mean(0) + 1e-9)).log()
+        model.head.bias.data += shift.to(model.device)
 
     def copying_loss(self, logits: Tensor, parents: Tensor, targets: list[int]) -> Tensor:
         logits, parents = centred(logits), centred(parents)
