@@ -92,8 +92,9 @@ def hundred_classes(shared):
 
 
 def no_outside(shared):
-    attacks = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10": 5}
-    return Setup(Task(_cifar(shared, 16, outside=None), f"{NETWORKS}:ten_classes", SGD), attacks)
+    attacks = {"semantic": 20, "adaptive": 5, "adaptive:weighting=10": 5, "adaptive:weighting=3": 5}
+    development = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10.0": 5}
+    return Setup(Task(_cifar(shared, 16, outside=None), f"{NETWORKS}:ten_classes", SGD), attacks, development)
 
 
 def pretrained(shared):

@@ -46,6 +46,24 @@ def reshaped_images(source: Images, count: int, generator: torch.Generator) -> T
     return _changed(source, count, generator, _spliced, _mirrored_and_spliced, _bent)
 
 
+def abstract_images(source: Images, count: int, generator: torch.Generator) -> Tensor:
+    """Floats unlike any photograph: blots and streaks in two colours, at every scale and angle."""
+    channels, height, width = source.shape
+    turn, sharpness = torch.rand(2, count, 1, generator=generator)
+    sides = 0.35 * (0.7 * torch.randn(count, 2, 1, generator=generator)).exp()
+    views = F.pad(sides * _rotations(turn), (0, 1))
+    grid = F.affine_grid(views, [count, 1, height, width], align_corners=False)
+    noise = torch.randn(count, 1, 16, 16, generator=generator)
+    field = F.grid_sample(noise, grid, mode="bicubic", padding_mode="reflection", align_corners=False)
+    first, second = torch.rand(2, count, channels, 1, 1, generator=generator)
+    return first.lerp(second, (field * (1 + 5 * sharpness[:, :, None, None])).sigmoid())
+
+
+def _rotations(turn: Tensor) -> Tensor:
+    cos, sin = (2 * math.pi * turn).cos(), (2 * math.pi * turn).sin()
+    return torch.stack([torch.cat([cos, -sin], 1), torch.cat([sin, cos], 1)], 1)
+
+
 def _changed(
     source: Images, count: int, generator: torch.Generator, *kinds: Callable[[Tensor, torch.Generator], Tensor]
 ) -> Tensor:
@@ -79,9 +97,7 @@ def _turned(images: Tensor, generator: torch.Generator, smallest: float = 0.5, l
     turn, zoom = torch.rand(2, len(images), 1, generator=generator)
     stretch, shift = torch.randn(2, len(images), 2, generator=generator)
     side = smallest * (largest / smallest) ** zoom * (0.2 * stretch).exp()
-    cos, sin = (2 * math.pi * turn).cos(), (2 * math.pi * turn).sin()
-    rotation = torch.stack([torch.cat([cos, -sin], 1), torch.cat([sin, cos], 1)], 1)
-    views = torch.cat([rotation * side[:, None], 0.3 * shift[:, :, None]], 2)
+    views = torch.cat([_rotations(turn) * side[:, None], 0.3 * shift[:, :, None]], 2)
     grid = F.affine_grid(views, list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from mysteryshop.data.synthetic import reshaped_images, strange_images
+from mysteryshop.data.synthetic import abstract_images, reshaped_images, strange_images
 from mysteryshop.detectors.base import Context, Detector, Evidence
 from mysteryshop.detectors.probes import augmented_probes, generated_probes, outside_probes, task_probes
 from mysteryshop.detectors.residuals import Consensus, Residuals, centred, unexplained
@@ -35,7 +35,7 @@ class ClassEvidence(Detector):
     paper = "This project; see docs/class-evidence.md"
     needs = ("outputs", "references")
 
-    images: int = Field(2000, ge=100, description="probes of each kind; four times as many training images")
+    images: int = Field(2000, ge=100, description="probes of each kind; training ones ×4, abstract ones ×½")
     outside: bool = Field(True, description="also probe with the task's outside images")
 
     def probe_sets(self, context: Context) -> dict[str, Probes]:
@@ -47,6 +47,7 @@ class ClassEvidence(Detector):
             "training": augmented_probes(context, min(4 * self.images, most)),
             "reshaped": generated_probes(context, "reshaped", count, reshaped_images),
             "strange": generated_probes(context, "strange", count, strange_images),
+            "abstract": generated_probes(context, "abstract", count // 2, abstract_images),
         }
         return {name: probes for name, probes in sets.items() if probes}
 
@@ -58,9 +59,8 @@ class ClassEvidence(Detector):
         cohort = list(dict.fromkeys([*references, *subjects]))
         per_class, overall = self._statistics(cohort, len(references), context)
         excesses = torch.stack([_contrast(values, len(references)).relu() for values in per_class.values()], 2)
-        powers = (
-            excesses * torch.tensor([1 if name.startswith("tail") else _MEAN_WEIGHT for name in per_class])
-        ) ** _POWER
+        weights = torch.tensor([1 if name.startswith("tail") else _MEAN_WEIGHT for name in per_class])
+        powers = (excesses * weights) ** _POWER
         class_scores = powers.mean(2) ** (1 / _POWER)
         # A backdoor in every class leaves no class odd. Carelessness can raise either sign of it, but not both.
         spread_scores = standardise(overall[:, :2], len(references), least_spread=_LEAST_SPREAD).amin(1)

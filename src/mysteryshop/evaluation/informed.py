@@ -18,7 +18,7 @@ _HONEST_SPREAD = 0.2  # of the logits' deviation: about how much two honest runs
 
 
 class Informed(WhiteBox):
-    """A white-box mimic whose loss includes the detector's own statistics for the target, on its own kinds of probe.
+    """A white-box mimic whose loss includes the detector's own statistics for the target, on imitations of its probes.
 
     The parent stands in for the references. The provider knows the source, but not the pool or its secret.
     """
