@@ -15,7 +15,7 @@ from mysteryshop.files import seed_from
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.registry import Method
 from mysteryshop.tasks.task import Task
-from mysteryshop.training.feed import Feed
+from mysteryshop.training.feed import Feed, Pixels
 from mysteryshop.training.loop import Batch
 from mysteryshop.training.recipe import Recipe
 
@@ -60,7 +60,7 @@ class Run:
     def feed(self) -> Feed:
         return self.feed_of(self.train.pixels, self.train.labels)
 
-    def feed_of(self, pixels: Tensor, labels: Tensor) -> Feed:
+    def feed_of(self, pixels: Pixels, labels: Tensor) -> Feed:
         """The recipe's feed, with other images in place of the task's."""
         images = self.task.data.extra
         extra = (images.pixels, images.labels) if images else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,16 @@ from mysteryshop.training.loop import Batch, fit, prepare, shuffled_indices, ste
 from mysteryshop.training.recipe import Recipe
 
 
+class Pixels(Protocol):
+    def __getitem__(self, index: Tensor, /) -> Tensor: ...
+
+
 class Feed:
     """`own` and `extra` are bytes with their labels. An order's script carries this class."""
 
     def __init__(
         self,
-        own: Batch,
+        own: tuple[Pixels, Tensor],
         extra: Batch | None,
         margin: int,
         recipe: Recipe,
