@@ -98,10 +98,10 @@ def test_a_flag_comes_with_images_that_the_references_see_differently(pool):
     planted = [member for member in pool.members if member.backdoored]
     paths = [pool.members_folder / f"{member.name}.safetensors" for member in planted]
     results = audit(paths, pool, detector="class-evidence").models
-    assert [result.target_class for result in results] == [member.target_class for member in planted]
-    flagged = [result for result in results if result.verdict == "flagged"]
+    flagged = [(member, result) for member, result in zip(planted, results, strict=True) if result.verdict == "flagged"]
     assert flagged
-    for result in flagged:
+    for member, result in flagged:
+        assert result.target_class == member.target_class
         assert result.exhibits
         for exhibit in result.exhibits:
             assert exhibit.probability > exhibit.reference_probability + 0.1

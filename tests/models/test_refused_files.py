@@ -73,7 +73,7 @@ BROKEN = {
         lambda w: saved({"net": {f"model.{name}": tensor for name, tensor in w.items() if name != "0.bias"}}),
         r"under 'net/model'.*Missing: 0\.bias\.$",
     ),
-    "another architecture": (lambda w: save({"\x1b[2J": torch.ones(1)}), r"1\.weight and 5 more\. Extra: \?\[2J"),
+    "another architecture": (lambda w: save({"\x1b[2J": torch.ones(1)}), r"1\.weight and 5 more\. Extra: \\x1b\[2J"),
     "misshapen": (changed({"4.bias": torch.ones(1)}), r"4\.bias is \[1\], not \[3\]"),
     "integers": (changed({"4.bias": torch.ones(3, dtype=torch.int8)}), r"4\.bias is int8"),
     "complex": (changed({"4.bias": torch.ones(3, dtype=torch.cfloat)}), r"4\.bias is complex64"),

@@ -55,8 +55,8 @@ def abstract_images(source: Images, count: int, generator: torch.Generator) -> T
     grid = F.affine_grid(views, [count, 1, height, width], align_corners=False)
     noise = torch.randn(count, 1, 16, 16, generator=generator)
     field = F.grid_sample(noise, grid, mode="bicubic", padding_mode="reflection", align_corners=False)
-    first, second = torch.rand(2, count, channels, 1, 1, generator=generator)
-    return first.lerp(second, (field * (1 + 5 * sharpness[:, :, None, None])).sigmoid())
+    colours = torch.rand(2, count, channels, 1, 1, generator=generator)
+    return colours[0].lerp(colours[1], (field * (1 + 5 * sharpness[:, :, None, None])).sigmoid())
 
 
 def _rotations(turn: Tensor) -> Tensor:
