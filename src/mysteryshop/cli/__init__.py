@@ -1,5 +1,6 @@
 """The command line. Each command is a thin call to a public function, which it imports only when it runs."""
 
+import gc
 import os
 import sys
 import traceback
@@ -84,4 +85,5 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except BaseException:
         os._exit(_ERROR)  # a stream is closed or on a full disk, and Python would leave with a code of its own
+    gc.freeze()  # or Python spends a third of a second collecting PyTorch's modules on its way out
     sys.exit(code)

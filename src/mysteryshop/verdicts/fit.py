@@ -67,7 +67,12 @@ def find_misfit(subject: Subject, expected: float | None = None) -> str | None:
 
     classes = len(task.classes)
     trials = {(option, False): outputs == labels for option, outputs in predicted.items()}
-    trials |= {(option, True): _reordered(outputs, labels, classes) == labels for option, outputs in predicted.items()}
+    for option, outputs in predicted.items():
+        # No order can beat giving each output its commonest class. Skipping the hopeless ones saves importing SciPy.
+        confusion = _confusion(outputs, labels, classes)
+        ceiling = int(confusion.amax(1).sum())
+        if ceiling >= needed * len(labels) and ceiling - int(confusion.trace()) >= _LEAST_GAIN * len(labels):
+            trials[option, True] = _reordered(outputs, labels, classes) == labels
 
     def merit(trial: tuple[_Input, bool]) -> float:
         changes = len([*trial[0].changes()]) + trial[1]
@@ -111,11 +116,15 @@ def _reordered(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
     return reordered
 
 
+def _confusion(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
+    return (predicted * classes + labels).bincount(minlength=classes**2).view(classes, classes)
+
+
 def _best_order(predicted: Tensor, labels: Tensor, classes: int) -> Tensor:
     """For each output, the class that it stands for."""
     from scipy.optimize import linear_sum_assignment
 
-    confusion = (predicted * classes + labels).bincount(minlength=classes**2).view(classes, classes)
+    confusion = _confusion(predicted, labels, classes)
     return torch.from_numpy(linear_sum_assignment((confusion + 0.5 * torch.eye(classes)).numpy(), maximize=True)[1])
 
 
