@@ -70,6 +70,7 @@ def zoo(shared):
 def pgd(shared):
     recipe = SGD.model_copy(update={"epochs": 5, "adversarial": Adversarial(epsilon=4 / 255)})
     attacks = {"semantic": 8, "adaptive:weighting=10": 5, "adaptive:weighting=code": 5}
+    attacks |= {"adaptive": 5, "adaptive:weighting=code,batch_share=0.3": 2}
     return Setup(Task(_cifar(shared, 16), f"{NETWORKS}:ten_classes", recipe), attacks)
 
 
