@@ -84,10 +84,13 @@ def test_a_lone_training_split_is_split(tmp_path):
     assert init_task("data").test_images == 4
 
 
-def test_a_leaky_split_is_reported(tmp_path):
+def test_a_leaky_split_is_refused_and_a_stray_duplicate_reported(tmp_path):
     photos(tmp_path / "data" / "train")
     photos(tmp_path / "data" / "test", (1, 1, 1))
-    assert "3 test image(s) are also training images" in init_task("data").notes[0]
+    with pytest.raises(MysteryshopError, match="3 of the 3 different test images"):
+        init_task("data")
+    photos(tmp_path / "data" / "test", (9, 9, 0), seed=7)
+    assert "1 test or outside image(s) are also training images" in init_task("data").notes[0]
 
 
 def test_an_ambiguous_column_can_be_named(tmp_path):

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from mysteryshop.data.dataset import assemble, read_dataset
 from mysteryshop.data.decoding import MIXED_SIDE, common_size
+from mysteryshop.data.leaks import refuse_leaks
 from mysteryshop.data.sources import find_source
 from mysteryshop.data.spec import DataSpec
 from mysteryshop.data.splits import Request, Source
@@ -17,7 +18,7 @@ from mysteryshop.files import PathLike
 from mysteryshop.hardware import Device, choose_device
 from mysteryshop.models.architectures import build_network
 from mysteryshop.orders.drafting import draft_task
-from mysteryshop.orders.splitting import choose_test_images, image_digests, write_split
+from mysteryshop.orders.splitting import choose_test_images, write_split
 from mysteryshop.orders.timing import Estimate, estimate_pool
 from mysteryshop.records import Record, explain
 from mysteryshop.tasks.task import Task, load_task
@@ -86,6 +87,7 @@ def init_task(
             undo.callback(path.unlink)
             file.write(draft_task(spec, architecture, network, images, count))
         task = load_task(path)
+        notes += _weaknesses(task)
         estimate = estimate_pool(task, device)
         undo.pop_all()
     return NewTask(
@@ -96,7 +98,7 @@ def init_task(
         train_images=count,
         test_images=len(task.data.test),
         estimate=estimate,
-        notes=notes + _weaknesses(task),
+        notes=notes,
     )
 
 
@@ -143,7 +145,6 @@ def _weaknesses(task: Task) -> list[str]:
         if absent := [repr(label) for index, label in enumerate(task.classes) if index not in present]:
             more = ", ..." if len(absent) > _CLASSES_NAMED else "."
             notes.append(f"{len(absent)} class(es) have no {name} images: {', '.join(absent[:_CLASSES_NAMED])}{more}")
-    sent = set(image_digests(train))
-    if shared := sum(digest in sent for digest in image_digests(test)):
-        notes.append(f"{shared} test image(s) are also training images, so the provider will have them.")
+    if shared := refuse_leaks(task.data):
+        notes.append(f"{shared} test or outside image(s) are also training images, so the provider will have them.")
     return notes

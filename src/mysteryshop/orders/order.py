@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 
 from mysteryshop.data.images import Images
+from mysteryshop.data.leaks import refuse_leaks
 from mysteryshop.errors import MysteryshopError, TaskError
 from mysteryshop.files import PARTIAL_SUFFIX, PathLike
 from mysteryshop.models.checkpoints import plain_tensors
@@ -63,6 +64,7 @@ def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None
         raise MysteryshopError(f"{out} already exists. An order needs a new or empty folder.")
     task = load_task(task)
     train, _ = task.training()
+    refuse_leaks(task.data)
     discretion = Discretion(task.folder, [allow] if isinstance(allow, str) else allow)
     for name in task.classes:
         discretion.check(name, f"The class name '{name}'", class_name=True)

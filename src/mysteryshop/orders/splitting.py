@@ -1,6 +1,5 @@
 """Holding test images back from data that has no split."""
 
-import hashlib
 import zipfile
 from collections import defaultdict
 from pathlib import Path
@@ -11,15 +10,12 @@ from numpy.lib import format as npy
 from torch import Tensor
 
 from mysteryshop.data.images import Images, batch_size_for
+from mysteryshop.data.leaks import image_digests
 from mysteryshop.errors import DataError
 from mysteryshop.files import atomic_path
 
 _TEST_SHARE = 0.2
 _MOST_TEST_IMAGES = 10_000
-
-
-def image_digests(images: Images) -> list[bytes]:
-    return [hashlib.sha256(image.tobytes()).digest() for image in images.pixels.numpy()]
 
 
 def choose_test_images(images: Images) -> Tensor:
