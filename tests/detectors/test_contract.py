@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from single_precision import DEVICE, SinglePrecisionDevice
 from tiny import RECIPE, pictures, subject_of, trained, weights_of
 from torch import nn
 
@@ -146,6 +147,15 @@ def test_evidence_is_finite_repeatable_and_leaves_no_trace(written, task, pool, 
     for subject, model in loaded:
         torch.testing.assert_close(dict(model.network.state_dict()), dict(subject.weights()), rtol=0, atol=0)
         assert not hooks_on(model)
+
+
+@pytest.mark.parametrize("written", [*EVERY, *VARIANTS])
+def test_it_puts_no_float64_on_the_models_device(written, pool, monkeypatch):
+    monkeypatch.setattr("tiny.CPU", DEVICE)
+    with SinglePrecisionDevice() as device:
+        evidence_from(written, [weights_of(pool, member) for member in pool.references[:11]], Context.of(pool))
+    assert device.used
+    assert not device.faults
 
 
 @pytest.mark.parametrize("written", EVERY)

@@ -43,7 +43,7 @@ def stimulate(layers: Layers, layer: Layer, images: Images, levels: Sequence[flo
         targets = votes.cpu().mode(1).values.to(votes.device)
         agree = votes == targets[:, None]
         least = gaps.masked_fill(~agree | (labels == targets[:, None]), torch.inf).amin(1).nan_to_num(posinf=0)
-        columns = (column.tolist() for column in (channels, targets, agree.double().mean(1), least))
+        columns = (column.tolist() for column in (channels, targets, agree.cpu().double().mean(1), least))
         neurons += [Neuron(layer, *row) for row in zip(*columns, strict=True)]
     return neurons
 
