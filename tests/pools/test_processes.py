@@ -22,6 +22,16 @@ print(processes.submit(0, os.getcwd).result(), "PYTHONSAFEPATH" in os.environ)
 processes.stop()
 """
 
+ABANDONING = """
+import os, time
+from mysteryshop.pools import processes
+
+processes.submit(0, exec, f"import os; os.getppid = lambda: {os.getpid()}").result()
+processes.submit(0, time.sleep, 60)
+print("started", flush=True)
+time.sleep(60)
+"""
+
 # The scan ends as Ray ends its driver, or with a result.
 COMMAND = """
 import os, signal, types
@@ -45,14 +55,26 @@ def test_workers_follow_the_current_folder_but_import_nothing_from_it(tmp_path):
     assert driver.stdout.strip() == f"{tmp_path.resolve() / 'inner'} False", driver.stderr
 
 
-def test_ray_is_not_told_the_current_folder(monkeypatch, tmp_path):
+def test_workers_end_with_a_killed_driver_though_their_parent_id_stays_as_on_windows():
+    with subprocess.Popen([sys.executable, "-c", ABANDONING], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as driver:
+        assert driver.stdout.readline()
+        driver.kill()
+        driver.communicate(timeout=30)  # a worker holds the driver's standard error open for as long as it lives
+
+
+def test_ray_is_not_told_the_current_folder_and_uploads_none_under_uv(monkeypatch, tmp_path):
+    monkeypatch.setenv(cluster._FINDS_OWN_ADDRESS, "0")
+    additions = pytest.importorskip("ray._private.worker")._maybe_modify_runtime_env  # as `ray.init` calls it
+    launch = ["uv", "run", "--no-project", "mysteryshop"]
+    monkeypatch.setattr("ray._private.runtime_env.uv_runtime_env_hook._get_uv_run_cmdline", lambda: launch)
+    assert "working_dir" in additions(None, False)
     seen = []
-    ray = SimpleNamespace(is_initialized=bool, init=lambda *_, **__: seen.append(Path.cwd()))
+    ray = SimpleNamespace(is_initialized=bool, init=lambda *_, **__: seen.extend([Path.cwd(), additions(None, False)]))
     monkeypatch.setattr(cluster, "_import_ray", lambda: ray)
     monkeypatch.chdir(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as head:
         cluster._connect(f"127.0.0.1:{head.getsockname()[1]}")
-    assert (seen, Path.cwd()) == ([Path(sysconfig.get_path("stdlib")).resolve()], tmp_path.resolve())
+    assert (seen, Path.cwd()) == ([Path(sysconfig.get_path("stdlib")).resolve(), None], tmp_path.resolve())
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

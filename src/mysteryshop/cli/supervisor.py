@@ -4,6 +4,7 @@ import atexit
 import mmap
 import os
 import sys
+from multiprocessing import Pipe
 
 
 def supervise_ray() -> None:
@@ -15,9 +16,10 @@ def supervise_ray() -> None:
         return
     from mysteryshop.pools.processes import leave_with
 
-    parent, finished = os.getpid(), mmap.mmap(-1, 1)
+    (lifeline, held), finished = Pipe(duplex=False), mmap.mmap(-1, 1)
     if not (child := os.fork()):
-        leave_with(parent)
+        held.close()
+        leave_with(lifeline)
         atexit.register(finished.write_byte, 1)
         return
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -10,6 +10,7 @@ from functools import cached_property
 from importlib.metadata import version
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
@@ -117,7 +118,9 @@ def _connect(address: str) -> ModuleType:
             return ray
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()  # Ray would retry for minutes
         # Ray puts the current folder first on its workers' import path, and a delivery may have left a module in it.
-        with chdir(sysconfig.get_path("stdlib")):
+        # Under `uv run` it would also upload that folder, and the variable that stops this is read only at import.
+        without_uv = patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+        with chdir(sysconfig.get_path("stdlib")), without_uv:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ray.exceptions.RayError) as error:
         raise PoolError(

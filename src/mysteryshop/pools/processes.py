@@ -7,12 +7,12 @@ interpreters and not forks, which OpenMP and CUDA do not survive, and they never
 import gc
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ _SAFE_PATH = "PYTHONSAFEPATH"
 _FOR_TRAINING = ("mysteryshop.pools.build", "torch._dynamo")  # every optimiser imports the second
 
 _executors: dict[int, Executor] = {}  # of one process each, so that a process stays with its GPU
+_lifeline = Pipe(duplex=False)  # workers hold the reading end, and only this process the other
 
 
 def cores() -> int:
@@ -40,7 +41,7 @@ def submit(slot: int, function: Callable[..., Any], *arguments: object) -> Futur
             return _executors[slot].submit(call)
         settings = {name: "1" for name in _THREAD_LIMITS if name not in os.environ} | {_SAFE_PATH: "1"}
         _executors[slot] = ProcessPoolExecutor(
-            1, timeout=_IDLE_SECONDS, initializer=_start_worker, initargs=(os.getpid(),), env=settings
+            1, timeout=_IDLE_SECONDS, initializer=_start_worker, initargs=(_lifeline[0],), env=settings
         )
         return _executors[slot].submit(call)
 
@@ -72,12 +73,15 @@ def environment_default(name: str, value: str) -> Iterator[None]:
             del os.environ[name]
 
 
-def leave_with(parent: int) -> None:
-    """End this process soon after its parent, even if that is killed."""
+def leave_with(lifeline: Connection) -> None:
+    """End this process with the one that holds the pipe's other end, even if that is killed.
+
+    Watching `os.getppid` would not do: on Windows it never changes.
+    """
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
+        with suppress(EOFError, OSError):
+            lifeline.recv_bytes()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -98,8 +102,8 @@ def _import(*modules: str) -> None:
         gc.enable()
 
 
-def _start_worker(driver: int) -> None:
+def _start_worker(lifeline: Connection) -> None:
     os.dup2(2, 1)  # what the task's code prints must not end up among the driver's results
-    leave_with(driver)
+    leave_with(lifeline)
     _import("mysteryshop.hardware")
     import_module("mysteryshop.hardware").keep_freed_memory()
