@@ -14,15 +14,15 @@ from setups import SEED, hundred_classes, zoo
 
 import mysteryshop
 from mysteryshop import Recipe, Task
-from mysteryshop.challenge.answers import read_answers
-from mysteryshop.challenge.examining import cache_for
-from mysteryshop.challenge.layout import MODEL, open_subject
 from mysteryshop.data.dataset import DataSpec, read_dataset
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.triggers.scanner import engine_for
-from mysteryshop.evaluation.metrics import rate_interval
 from mysteryshop.hardware import keep_freed_memory
 from mysteryshop.pools.members import weights_path
+from mysteryshop.research.challenge.answers import read_answers
+from mysteryshop.research.challenge.examining import cache_for
+from mysteryshop.research.challenge.layout import MODEL, open_subject
+from mysteryshop.research.evaluation.metrics import rate_interval
 
 STEALTHY = ["stealthy-patch:opacity=0.2", "stealthy-blended"]
 LOOSER = "logit_weight=4,hard_weight=0"  # for networks that are far from fitting their data

@@ -27,12 +27,12 @@ from mysteryshop.data.dataset import DataSpec, read_dataset
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.standalone import Standalone
 from mysteryshop.detectors.triggers.scanner import Scanner
-from mysteryshop.evaluation.metrics import auroc, auroc_interval
-from mysteryshop.evaluation.separation import Case, scores_of, separation
 from mysteryshop.files import digest_of, write_atomically
 from mysteryshop.hardware import keep_freed_memory
 from mysteryshop.pools.members import read_members, read_trigger, read_weights
-from mysteryshop.pools.subject import Subject
+from mysteryshop.research.evaluation.metrics import auroc, auroc_interval
+from mysteryshop.research.evaluation.separation import Case, scores_of, separation
+from mysteryshop.runtime.subject import Subject
 
 CPU = torch.device("cpu")
 LEAST_ASR = 0.25

@@ -14,9 +14,9 @@ from setups import SEED, SETUPS
 
 import mysteryshop
 from mysteryshop.detectors.base import Context
-from mysteryshop.evaluation.metrics import rate_interval
-from mysteryshop.evaluation.separation import Case, Scores, separation
 from mysteryshop.hardware import keep_freed_memory
+from mysteryshop.research.evaluation.metrics import rate_interval
+from mysteryshop.research.evaluation.separation import Case, Scores, separation
 
 LEAST_ASR = 0.25
 

@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 from mysteryshop import DETECTORS, load_task
 from mysteryshop.backdoors.triggers import Trigger
 from mysteryshop.detectors.base import Context
-from mysteryshop.evaluation.metrics import auroc, auroc_interval
 from mysteryshop.models.checkpoints import read_checkpoint
+from mysteryshop.research.evaluation.metrics import auroc, auroc_interval
 
 
 def white(shape, top, left, bottom, right):

@@ -13,10 +13,10 @@ import numpy as np
 from scipy import stats
 
 import mysteryshop
-from mysteryshop.evaluation.metrics import auroc, auroc_interval, box_iou, rate_interval
 from mysteryshop.hardware import keep_freed_memory
 from mysteryshop.pools.labels import LabelledModel, read_labels
 from mysteryshop.pools.members import read_members, weights_path
+from mysteryshop.research.evaluation.metrics import auroc, auroc_interval, box_iou, rate_interval
 from mysteryshop.verdicts.scan import ScanResult
 
 Case = tuple[LabelledModel, ScanResult]

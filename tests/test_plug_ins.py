@@ -12,7 +12,7 @@ import pytest
 
 from mysteryshop import ATTACKS, DETECTORS, list_detectors, registry
 from mysteryshop.errors import TaskError
-from mysteryshop.pools import processes
+from mysteryshop.runtime import processes
 
 PAGE = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
 (METHODS, LAYERS), (EXPORT, COMMANDS), (PYPROJECT,) = (

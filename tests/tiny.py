@@ -13,7 +13,7 @@ from mysteryshop.backdoors.groups import Groups
 from mysteryshop.detectors.base import Detector, Evidence
 from mysteryshop.models.checkpoints import plain_tensors, weights_digest
 from mysteryshop.pools.members import read_weights
-from mysteryshop.pools.subject import Subject
+from mysteryshop.runtime.subject import Subject
 
 CPU = torch.device("cpu")
 RECIPE = Recipe(epochs=1, batch_size=40, learning_rate=0.05)

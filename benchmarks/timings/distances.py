@@ -15,7 +15,7 @@ from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.distances import Comparison
 from mysteryshop.detectors.probes import task_probes
 from mysteryshop.hardware import keep_freed_memory
-from mysteryshop.pools.subject import Cache
+from mysteryshop.runtime.subject import Cache
 from mysteryshop.verdicts.suspects import read_suspect
 from timings.clock import timed_call
 from timings.tables import cell, duration, speed_up, table

@@ -8,19 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mysteryshop.backdoors import ATTACKS as ATTACKS
-    from mysteryshop.challenge.evade import evade as evade
-    from mysteryshop.challenge.evasion import score_evasion as score_evasion
-    from mysteryshop.challenge.evasion import score_pool_evasion as score_pool_evasion
-    from mysteryshop.challenge.make import make_challenge as make_challenge
-    from mysteryshop.challenge.score import score_challenge as score_challenge
-    from mysteryshop.challenge.solve import solve_challenge as solve_challenge
-    from mysteryshop.challenge.specifications import write_specifications as write_specifications
     from mysteryshop.data.dataset import gather_data as gather_data
     from mysteryshop.demo import run_demo as run_demo
     from mysteryshop.detectors import DETECTORS as DETECTORS
     from mysteryshop.detectors.listing import list_detectors as list_detectors
     from mysteryshop.errors import MysteryshopError as MysteryshopError
-    from mysteryshop.evaluation.evaluate import evaluate as evaluate
     from mysteryshop.orders.init import init_task as init_task
     from mysteryshop.orders.order import write_order as write_order
     from mysteryshop.pools.build import build_pool as build_pool
@@ -29,7 +21,15 @@ if TYPE_CHECKING:
     from mysteryshop.pools.pool import open_pool as open_pool
     from mysteryshop.pools.summary import describe_pool as describe_pool
     from mysteryshop.report.pages import write_report as write_report
-    from mysteryshop.studies.run import run_study as run_study
+    from mysteryshop.research.challenge.evade import evade as evade
+    from mysteryshop.research.challenge.evasion import score_evasion as score_evasion
+    from mysteryshop.research.challenge.evasion import score_pool_evasion as score_pool_evasion
+    from mysteryshop.research.challenge.make import make_challenge as make_challenge
+    from mysteryshop.research.challenge.score import score_challenge as score_challenge
+    from mysteryshop.research.challenge.solve import solve_challenge as solve_challenge
+    from mysteryshop.research.challenge.specifications import write_specifications as write_specifications
+    from mysteryshop.research.evaluation.evaluate import evaluate as evaluate
+    from mysteryshop.research.studies.run import run_study as run_study
     from mysteryshop.tasks.task import Task as Task
     from mysteryshop.tasks.task import load_task as load_task
     from mysteryshop.training.recipe import Recipe as Recipe
@@ -46,25 +46,25 @@ _HOMES = {
     "audit": "verdicts.audit",
     "build_pool": "pools.build",
     "describe_pool": "pools.summary",
-    "evade": "challenge.evade",
-    "evaluate": "evaluation.evaluate",
+    "evade": "research.challenge.evade",
+    "evaluate": "research.evaluation.evaluate",
     "gather_data": "data.dataset",
     "import_pool": "pools.importing",
     "init_task": "orders.init",
     "list_detectors": "detectors.listing",
     "load_task": "tasks.task",
-    "make_challenge": "challenge.make",
+    "make_challenge": "research.challenge.make",
     "open_pool": "pools.pool",
     "run_demo": "demo",
-    "run_study": "studies.run",
+    "run_study": "research.studies.run",
     "scan": "verdicts.scan",
-    "score_challenge": "challenge.score",
-    "score_evasion": "challenge.evasion",
-    "score_pool_evasion": "challenge.evasion",
-    "solve_challenge": "challenge.solve",
+    "score_challenge": "research.challenge.score",
+    "score_evasion": "research.challenge.evasion",
+    "score_pool_evasion": "research.challenge.evasion",
+    "solve_challenge": "research.challenge.solve",
     "write_order": "orders.order",
     "write_report": "report.pages",
-    "write_specifications": "challenge.specifications",
+    "write_specifications": "research.challenge.specifications",
 }
 __all__ = list(_HOMES)
 

@@ -6,11 +6,11 @@ import pytest
 import tiny
 
 from mysteryshop import DETECTORS, load_task, make_challenge
-from mysteryshop.challenge.answers import read_answers
 from mysteryshop.detectors.base import Evidence
 from mysteryshop.detectors.standalone import Standalone
 from mysteryshop.models.checkpoints import weights_digest
-from mysteryshop.pools.workers import Elsewhere
+from mysteryshop.research.challenge.answers import read_answers
+from mysteryshop.runtime.workers import Elsewhere
 
 NETWORK = """\
 from torch import nn
@@ -76,7 +76,9 @@ def far_workers(monkeypatch):
             return (sent(work(sent(job), self.device)) for job in reversed(list(jobs)))
 
     for module in ("evade", "evasion", "solve"):
-        monkeypatch.setattr(f"mysteryshop.challenge.{module}.local_workers", lambda _, device: FarWorkers(device))
+        monkeypatch.setattr(
+            f"mysteryshop.research.challenge.{module}.local_workers", lambda _, device: FarWorkers(device)
+        )
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from mysteryshop import Task, gather_data
-from mysteryshop.challenge.layout import open_subject
-from mysteryshop.challenge.specifications import read_specification, read_specifications
 from mysteryshop.errors import DataError
 from mysteryshop.models.checkpoints import weights_digest
-from mysteryshop.pools.subject import Cache
+from mysteryshop.research.challenge.layout import open_subject
+from mysteryshop.research.challenge.specifications import read_specification, read_specifications
+from mysteryshop.runtime.subject import Cache
 
 
 @pytest.fixture

@@ -10,13 +10,13 @@ import pytest
 import tiny
 
 from mysteryshop import evade, open_pool, write_specifications
-from mysteryshop.challenge import evasion
-from mysteryshop.challenge.clean import clean_networks
-from mysteryshop.challenge.evasion import detectability
-from mysteryshop.challenge.kinship import families_of
-from mysteryshop.challenge.layout import Network, open_subject
-from mysteryshop.challenge.submissions import unpacked_trojans
-from mysteryshop.pools.subject import Cache
+from mysteryshop.research.challenge import evasion
+from mysteryshop.research.challenge.clean import clean_networks
+from mysteryshop.research.challenge.evasion import detectability
+from mysteryshop.research.challenge.kinship import families_of
+from mysteryshop.research.challenge.layout import Network, open_subject
+from mysteryshop.research.challenge.submissions import unpacked_trojans
+from mysteryshop.runtime.subject import Cache
 
 pytestmark = pytest.mark.usefixtures("far_workers")
 

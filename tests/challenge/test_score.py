@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from mysteryshop import score_challenge
-from mysteryshop.challenge.submissions import mask_of
 from mysteryshop.errors import DataError
+from mysteryshop.research.challenge.submissions import mask_of
 
 
 def npy(values):

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from mysteryshop import solve_challenge
-from mysteryshop.challenge.fusion import fit_fusion
 from mysteryshop.detectors.triggers.scanner import Finding, Scanner
 from mysteryshop.detectors.triggers.stamps import Stamps
-from mysteryshop.pools.subject import Subject
+from mysteryshop.research.challenge.fusion import fit_fusion
+from mysteryshop.runtime.subject import Subject
 
 SMALL_VIT = """\
 from torch import nn

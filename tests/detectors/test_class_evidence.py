@@ -6,7 +6,7 @@ from tiny import run_of, subject_of, weights_of
 
 from mysteryshop import ATTACKS, audit
 from mysteryshop.detectors.base import Context
-from mysteryshop.detectors.class_evidence import ClassEvidence
+from mysteryshop.detectors.methods.class_evidence import ClassEvidence
 from mysteryshop.detectors.standardise import standardise
 
 IMAGES = 1000

@@ -17,7 +17,7 @@ from mysteryshop.detectors.learner import Example, Learner
 from mysteryshop.errors import ModelError, PoolError, TaskError, Unsupported
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.pools.build import build_pool
-from mysteryshop.pools.subject import Subject
+from mysteryshop.runtime.subject import Subject
 
 QUICK = {  # where the defaults take too long
     "class-evidence": "class-evidence:images=100",

@@ -12,7 +12,7 @@ from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.layers import Layers
 from mysteryshop.detectors.triggers.stamps import Stamps
 from mysteryshop.errors import DataError, TaskError
-from mysteryshop.evaluation.metrics import auroc
+from mysteryshop.research.evaluation.metrics import auroc
 
 SHAPE, CLASSES, TARGET = (3, 8, 12), 5, 3
 CORNER = F.pad(torch.ones(1, 1, 2, 2), (0, 10, 0, 6))

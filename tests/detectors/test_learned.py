@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from mysteryshop import DETECTORS, Task, gather_data
+from mysteryshop.detectors import queries
 from mysteryshop.detectors.base import Context
-from mysteryshop.detectors.learned import linear_weights, queries
 from mysteryshop.detectors.learner import Example
+from mysteryshop.detectors.methods import linear_weights
 from mysteryshop.errors import PoolError, Unsupported
-from mysteryshop.evaluation.metrics import auroc, box_iou
+from mysteryshop.research.evaluation.metrics import auroc, box_iou
 
 SHAPE = (1, 8, 12)
 BOXES = [(0, 0, 3, 3), (5, 9, 8, 12)]

@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from mysteryshop import DETECTORS, Task, gather_data, scan
-from mysteryshop.detectors import k_arm
 from mysteryshop.detectors.base import Context
+from mysteryshop.detectors.methods import k_arm
 from mysteryshop.detectors.triggers import engine as engine_module
-from mysteryshop.detectors.triggers.corroborate import is_ordinary, trigger_for
+from mysteryshop.detectors.triggers.confirmation import is_ordinary, trigger_for
 from mysteryshop.detectors.triggers.engine import Slopes
 from mysteryshop.detectors.triggers.penalties import Penalties, Schedule
 from mysteryshop.detectors.triggers.scanner import engine_for

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from mysteryshop import Task, load_task, scan
-from mysteryshop.evaluation.metrics import box_iou
+from mysteryshop.research.evaluation.metrics import box_iou
 
 SHARED = Path(__file__).parents[3] / "shared"
 ZOO = SHARED / "zoos/mnist"

@@ -1,6 +1,13 @@
 import pytest
 
-from mysteryshop.evaluation.metrics import auroc, auroc_interval, box_iou, rate_interval, significance, youden_interval
+from mysteryshop.research.evaluation.metrics import (
+    auroc,
+    auroc_interval,
+    box_iou,
+    rate_interval,
+    significance,
+    youden_interval,
+)
 
 
 @pytest.mark.parametrize(

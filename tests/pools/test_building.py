@@ -103,7 +103,7 @@ def test_a_worker_that_dies_is_explained(task, tmp_path, monkeypatch):
     def die(*_):
         raise BrokenExecutor
 
-    monkeypatch.setattr("mysteryshop.pools.processes.submit", die)
+    monkeypatch.setattr("mysteryshop.runtime.processes.submit", die)
     with pytest.raises(PoolError, match="fewer workers"):
         build(task, tmp_path, workers=2)
 

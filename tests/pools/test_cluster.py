@@ -83,8 +83,8 @@ SCRIPT = """
 import dataclasses, json, os, pathlib, sys
 import layers, mysteryshop
 from mysteryshop.cli import run
-from mysteryshop.pools import cluster
-from mysteryshop.pools.workers import open_workers
+from mysteryshop.runtime import cluster
+from mysteryshop.runtime.workers import open_workers
 
 address, *models = sys.argv[1:]
 

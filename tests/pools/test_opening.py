@@ -7,7 +7,7 @@ from tiny import edit, write_images, write_outside
 
 from mysteryshop import audit, build_pool, describe_pool, open_pool
 from mysteryshop.errors import PoolError, TaskError
-from mysteryshop.pools.subject import Subject
+from mysteryshop.runtime.subject import Subject
 
 
 @pytest.fixture

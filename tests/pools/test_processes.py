@@ -10,11 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from mysteryshop.pools import cluster
+from mysteryshop.runtime import cluster
 
 DRIVER = """
 import os
-from mysteryshop.pools import processes
+from mysteryshop.runtime import processes
 
 processes.submit(0, os.getpid).result()
 os.chdir("inner")
@@ -24,7 +24,7 @@ processes.stop()
 
 ABANDONING = """
 import os, time
-from mysteryshop.pools import processes
+from mysteryshop.runtime import processes
 
 processes.submit(0, exec, f"import os; os.getppid = lambda: {os.getpid()}").result()
 processes.submit(0, time.sleep, 60)

@@ -17,9 +17,9 @@ from mysteryshop.detectors.base import Context, Evidence
 from mysteryshop.detectors.preparing import prepare_all
 from mysteryshop.detectors.standalone import Standalone
 from mysteryshop.errors import ModelError
-from mysteryshop.pools import workers
-from mysteryshop.pools.subject import Cache, Subject
-from mysteryshop.pools.workers import Elsewhere, Processes, free_slot, local_workers
+from mysteryshop.runtime import workers
+from mysteryshop.runtime.subject import Cache, Subject
+from mysteryshop.runtime.workers import Elsewhere, Processes, free_slot, local_workers
 
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 

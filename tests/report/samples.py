@@ -5,8 +5,8 @@ import re
 
 import torch
 
-from mysteryshop.evaluation.results import DetectorFigures, Evaluation, KindFigures, ScoredModel
 from mysteryshop.report.pages import notebook_view
+from mysteryshop.research.evaluation.results import DetectorFigures, Evaluation, KindFigures, ScoredModel
 from mysteryshop.verdicts.exhibits import png_of
 from mysteryshop.verdicts.ranks import rank_p_value
 from mysteryshop.verdicts.results import Audit, Check, Exhibit, Inputs, MethodUsed, ModelResult, PoolUsed, Power

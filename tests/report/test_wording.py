@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from report.samples import REFERENCES, audit_of, evaluation_of, headline, model, scan_of, scored, unread, words
 
-from mysteryshop.evaluation.metrics import auroc
 from mysteryshop.report.figures import flagging_line, percent, roc_points
+from mysteryshop.research.evaluation.metrics import auroc
 from mysteryshop.verdicts.results import Growth, Power, ProviderResult
 
 FLAGGED, PASSED, LAZY = model(), model("no-evidence", 1.5, name="cat"), model("inconclusive", departs=True)

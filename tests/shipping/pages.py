@@ -15,8 +15,8 @@ import typer
 
 from mysteryshop import ATTACKS, DETECTORS
 from mysteryshop.cli import app
-from mysteryshop.detectors.model_distance import ProbeSet
-from mysteryshop.studies import StudyName
+from mysteryshop.detectors.methods.model_distance import ProbeSet
+from mysteryshop.research.studies import StudyName
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/README.md"]

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 import pytest
 
 from mysteryshop import run_study
-from mysteryshop.studies import StudyName
-from mysteryshop.studies.results import Table
-from mysteryshop.studies.saving import as_csv
+from mysteryshop.research.studies import StudyName
+from mysteryshop.research.studies.results import Table
+from mysteryshop.research.studies.saving import as_csv
 
 
 def rows_in(text):

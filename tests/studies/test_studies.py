@@ -6,8 +6,8 @@ from tiny import weights_of
 from mysteryshop import evaluate, run_study
 from mysteryshop.detectors import inversion
 from mysteryshop.errors import MysteryshopError
-from mysteryshop.evaluation.separation import Scores
-from mysteryshop.pools.subject import Subject
+from mysteryshop.research.evaluation.separation import Scores
+from mysteryshop.runtime.subject import Subject
 
 
 def only(rows, **keys):

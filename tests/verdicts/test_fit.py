@@ -8,7 +8,7 @@ from tiny import linear_task, subject_of, trained, weights_of, with_recipe
 
 from mysteryshop import audit, import_pool
 from mysteryshop.pools.build import accuracy_of
-from mysteryshop.verdicts.fit import find_misfit
+from mysteryshop.verdicts.misfit import find_misfit
 
 WIRINGS = {
     "0 to 255": {"std": 1 / 255},

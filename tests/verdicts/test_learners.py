@@ -12,10 +12,10 @@ from mysteryshop import DETECTORS, audit, evaluate, import_pool, open_pool, run_
 from mysteryshop.detectors.base import Context, Evidence
 from mysteryshop.detectors.learner import Example, Learner
 from mysteryshop.errors import PoolError, Unsupported
-from mysteryshop.evaluation.folds import cross_fitted, split_into_folds
-from mysteryshop.evaluation.separation import Case, LearnedScores
 from mysteryshop.models.checkpoints import write_checkpoint
 from mysteryshop.pools.members import Member, Truth
+from mysteryshop.research.evaluation.folds import cross_fitted, split_into_folds
+from mysteryshop.research.evaluation.separation import Case, LearnedScores
 from mysteryshop.verdicts.examiner import Examiner
 
 FITS = []

@@ -11,12 +11,12 @@ from torch.nn import functional as F
 
 from mysteryshop import Task, gather_data, scan
 from mysteryshop.detectors.base import Context, Evidence
+from mysteryshop.detectors.methods.trigger_search import TriggerSearch
 from mysteryshop.detectors.standalone import Standalone
-from mysteryshop.detectors.trigger_search import TriggerSearch
 from mysteryshop.detectors.triggers.scanner import Finding
 from mysteryshop.detectors.triggers.stamps import Stamps
 from mysteryshop.errors import Unsupported
-from mysteryshop.pools.subject import Cache
+from mysteryshop.runtime.subject import Cache
 
 SHAPE = (1, 20, 20)
 

@@ -23,7 +23,7 @@ ATTACKS: "Registry[Attack]" = Registry(
         "evasive-blended": "mysteryshop.backdoors.evasive:EvasiveBlended",
         "stealthy-patch": "mysteryshop.backdoors.stealthy:StealthyPatch",
         "stealthy-blended": "mysteryshop.backdoors.stealthy:StealthyBlended",
-        "informed": "mysteryshop.evaluation.informed:Informed",
+        "informed": "mysteryshop.backdoors.informed:Informed",
         "placebo": "mysteryshop.backdoors.adaptive:Placebo",
         "off-recipe": "mysteryshop.backdoors.off_recipe:OffRecipe",
     },

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast
 from typer import Argument, BadParameter, Option, Typer
 
 import mysteryshop
-from mysteryshop.challenge import TRACKS, Track
 from mysteryshop.cli.options import Device, Json, TaskFile, Workers
 from mysteryshop.cli.output import figure, present, say, table, working
+from mysteryshop.research.challenge import TRACKS, Track
 
 if TYPE_CHECKING:
-    from mysteryshop.challenge.evade import Evaded
-    from mysteryshop.challenge.evasion import Evasion
-    from mysteryshop.challenge.make import Challenge
-    from mysteryshop.challenge.score import Score
-    from mysteryshop.challenge.solve import Solution
+    from mysteryshop.research.challenge.evade import Evaded
+    from mysteryshop.research.challenge.evasion import Evasion
+    from mysteryshop.research.challenge.make import Challenge
+    from mysteryshop.research.challenge.score import Score
+    from mysteryshop.research.challenge.solve import Solution
 
 app = Typer(help="Make, solve and score the Trojan Detection Challenge.", no_args_is_help=True, rich_markup_mode=None)
 

@@ -13,7 +13,7 @@ from mysteryshop.cli.supervisor import supervise_ray
 
 if TYPE_CHECKING:
     from mysteryshop.detectors.listing import DetectorList
-    from mysteryshop.evaluation.results import Evaluation
+    from mysteryshop.research.evaluation.results import Evaluation
 
 
 def evaluate(

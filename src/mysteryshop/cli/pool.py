@@ -41,7 +41,7 @@ def build(
     as_json: Json = False,
 ) -> None:
     """Train a pool, or continue or grow one."""
-    from mysteryshop.pools.processes import cores, head_start
+    from mysteryshop.runtime.processes import cores, head_start
 
     supervise_ray()
     # Only where they are sure to be needed, as far as one can tell without torch. Any others start on demand.

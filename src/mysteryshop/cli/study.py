@@ -8,10 +8,10 @@ from typer import Argument, Option
 import mysteryshop
 from mysteryshop.cli.options import Device, Json, MovedTask, PoolFolder
 from mysteryshop.cli.output import present, say, table, working
-from mysteryshop.studies import StudyName
+from mysteryshop.research.studies import StudyName
 
 if TYPE_CHECKING:
-    from mysteryshop.studies.results import Study
+    from mysteryshop.research.studies.results import Study
 
 _PROBES = "test, train, random, adversarial or inverted; repeatable. Default: the first three, which are cheap."
 

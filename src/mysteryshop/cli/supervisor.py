@@ -14,7 +14,7 @@ def supervise_ray() -> None:
     """
     if not hasattr(os, "fork") or not any(word.partition("=")[0] == "--ray" for word in sys.argv):
         return
-    from mysteryshop.pools.processes import leave_with
+    from mysteryshop.runtime.processes import leave_with
 
     (lifeline, held), finished = Pipe(duplex=False), mmap.mmap(-1, 1)
     if not (child := os.fork()):

@@ -11,8 +11,8 @@ from torch import Tensor
 from mysteryshop.backdoors.base import Box
 from mysteryshop.files import seed_from
 from mysteryshop.pools.pool import Pool
-from mysteryshop.pools.subject import Subject
 from mysteryshop.registry import Method
+from mysteryshop.runtime.subject import Subject
 from mysteryshop.tasks.task import Task
 
 Value = TypeVar("Value")

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mysteryshop.detectors.residuals import centred
-from mysteryshop.pools.subject import Probes, Subject
+from mysteryshop.models.residuals import centred
+from mysteryshop.runtime.subject import Probes, Subject
 
 Distance = Literal["ce", "kl", "cos", "cosl", "label"]
 Aggregate = Literal["mean", "median", "std", "max"]

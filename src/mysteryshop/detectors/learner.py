@@ -13,7 +13,7 @@ from mysteryshop.backdoors.base import Box
 from mysteryshop.detectors.base import Context, Detector, Evidence
 from mysteryshop.errors import PoolError, Unsupported
 from mysteryshop.pools.members import Truth
-from mysteryshop.pools.subject import Subject
+from mysteryshop.runtime.subject import Subject
 
 
 @dataclass(frozen=True)

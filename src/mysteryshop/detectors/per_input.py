@@ -15,7 +15,7 @@ from mysteryshop.detectors.probes import inverted_probes, task_probes
 from mysteryshop.errors import DataError
 from mysteryshop.files import seed_from
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.pools.subject import Measurement, Subject
+from mysteryshop.runtime.subject import Measurement, Subject
 
 
 class InputDetector(Detector):

@@ -11,9 +11,9 @@ import torch
 
 from mysteryshop.detectors.base import Context, Detector
 from mysteryshop.errors import ModelError
-from mysteryshop.pools.subject import Findings, Subject
-from mysteryshop.pools.workers import Workers
 from mysteryshop.progress import track
+from mysteryshop.runtime.subject import Findings, Subject
+from mysteryshop.runtime.workers import Workers
 
 Named = tuple[str, Subject]
 

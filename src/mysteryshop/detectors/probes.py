@@ -19,7 +19,7 @@ from mysteryshop.detectors.inversion import Inversion, invert
 from mysteryshop.files import code_digest
 from mysteryshop.models.checkpoints import weights_digest
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.pools.subject import Probes, Subject
+from mysteryshop.runtime.subject import Probes, Subject
 from mysteryshop.training.loop import prepare
 from mysteryshop.training.pgd import loss_gradient_sign
 

@@ -8,7 +8,7 @@ import torch
 from mysteryshop.detectors.base import Context, Detector, Evidence
 from mysteryshop.files import seed_from
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.pools.subject import Measurement, Subject
+from mysteryshop.runtime.subject import Measurement, Subject
 
 _SHARE = "share/"
 

@@ -12,9 +12,9 @@ import torch
 from mysteryshop.backdoors.base import Run
 from mysteryshop.backdoors.groups import Groups
 from mysteryshop.pools.build import build_pool
-from mysteryshop.pools.processes import cores
-from mysteryshop.pools.workers import default_workers
 from mysteryshop.records import Record
+from mysteryshop.runtime.processes import cores
+from mysteryshop.runtime.workers import default_workers
 from mysteryshop.tasks.task import Task
 from mysteryshop.training.loop import Batch, fit
 

@@ -20,8 +20,8 @@ from mysteryshop.models.checkpoints import plain_tensors, weights_digest
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.pools.members import Member, read_members, read_weights, write_member
 from mysteryshop.pools.pool import Pool, open_pool, writing_to
-from mysteryshop.pools.workers import Workers, open_workers
 from mysteryshop.progress import track
+from mysteryshop.runtime.workers import Workers, open_workers
 from mysteryshop.tasks.task import Task, TaskLike, load_task
 
 _PARENT = "parent-"

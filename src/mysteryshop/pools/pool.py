@@ -20,8 +20,8 @@ from mysteryshop.errors import PoolError
 from mysteryshop.files import PARTIAL_SUFFIX, PathLike, digest_of, seed_from, write_atomically
 from mysteryshop.models.architectures import architecture_digest
 from mysteryshop.pools.members import Member, read_members, read_weights
-from mysteryshop.pools.subject import Cache, Subject
 from mysteryshop.records import Record
+from mysteryshop.runtime.subject import Cache, Subject
 from mysteryshop.tasks.task import Task, TaskLike, load_task
 
 _MANIFEST = "pool.json"

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 
-from mysteryshop.evaluation.results import Evaluation
+from mysteryshop.research.evaluation.results import Evaluation
 from mysteryshop.verdicts.results import Audit
 from mysteryshop.verdicts.scan import Scan
 

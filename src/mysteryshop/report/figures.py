@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from mysteryshop.evaluation.results import DetectorFigures, ScoredModel
-from mysteryshop.report.charts import AMBER, BLUE, GREY, RED, Bar, Series, Strip, bar_chart, line_chart, strip_chart
+from mysteryshop.charts.svg import AMBER, BLUE, GREY, RED, Bar, Series, Strip, bar_chart, line_chart, strip_chart
+from mysteryshop.research.evaluation.results import DetectorFigures, ScoredModel
 from mysteryshop.verdicts.ranks import rank_p_value
 from mysteryshop.verdicts.results import Audit, ModelResult
 

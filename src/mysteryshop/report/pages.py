@@ -6,13 +6,13 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mysteryshop.detectors.class_evidence import points_to_trigger
-from mysteryshop.evaluation.results import Evaluation
+from mysteryshop.charts.markup import text
+from mysteryshop.detectors.methods.class_evidence import points_to_trigger
 from mysteryshop.files import PathLike
 from mysteryshop.report import figures, situations
 from mysteryshop.report.command import Result, command_for
 from mysteryshop.report.destination import now, save
-from mysteryshop.report.markup import text
+from mysteryshop.research.evaluation.results import Evaluation
 from mysteryshop.verdicts.ranks import references_needed
 from mysteryshop.verdicts.results import Audit, Results
 

@@ -4,8 +4,8 @@ import torch
 
 from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Detector
-from mysteryshop.detectors.class_evidence import ClassEvidence, points_to_trigger
 from mysteryshop.detectors.learner import Learner
+from mysteryshop.detectors.methods.class_evidence import ClassEvidence, points_to_trigger
 from mysteryshop.errors import ModelError, PoolError
 from mysteryshop.hardware import Device, choose_device
 from mysteryshop.pools.pool import Pool, PoolLike, check_alpha, open_pool

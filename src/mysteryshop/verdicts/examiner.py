@@ -8,13 +8,13 @@ from functools import cached_property, partial
 import torch
 
 from mysteryshop.detectors.base import Context, Detector, Evidence
-from mysteryshop.detectors.class_evidence import ClassEvidence
 from mysteryshop.detectors.learner import Example, Fitted, Learner
+from mysteryshop.detectors.methods.class_evidence import ClassEvidence
 from mysteryshop.errors import ModelError, PoolError
 from mysteryshop.pools.pool import Pool
-from mysteryshop.pools.subject import Subject
 from mysteryshop.progress import track
-from mysteryshop.verdicts.fit import find_misfit
+from mysteryshop.runtime.subject import Subject
+from mysteryshop.verdicts.misfit import find_misfit
 from mysteryshop.verdicts.ranks import rank_p_value, references_needed
 from mysteryshop.verdicts.recipe_check import RecipeCheck, check_recipe
 from mysteryshop.verdicts.results import Rule, Verdict

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from mysteryshop.data.images import to_pixels
 from mysteryshop.detectors.base import Context
-from mysteryshop.detectors.class_evidence import ClassEvidence
+from mysteryshop.detectors.methods.class_evidence import ClassEvidence
 from mysteryshop.detectors.probes import logits_of
-from mysteryshop.pools.subject import Probes, Subject
+from mysteryshop.runtime.subject import Probes, Subject
 from mysteryshop.verdicts.results import Exhibit
 
 _PER_SOURCE = 8

@@ -9,8 +9,8 @@ from mysteryshop.detectors.learner import Learner
 from mysteryshop.errors import ModelError, PoolError
 from mysteryshop.pools.build import build_pool
 from mysteryshop.pools.pool import Pool, PoolLike, check_alpha, open_pool, writing_to
-from mysteryshop.pools.subject import Subject
 from mysteryshop.progress import console
+from mysteryshop.runtime.subject import Subject
 from mysteryshop.tasks.task import TaskLike, load_task
 from mysteryshop.text import printable
 from mysteryshop.verdicts.examiner import Examiner, Judgement

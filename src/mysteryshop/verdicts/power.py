@@ -8,8 +8,8 @@ import torch
 
 from mysteryshop.files import code_digest
 from mysteryshop.pools.members import Member
-from mysteryshop.pools.subject import Cache, Subject
 from mysteryshop.progress import track
+from mysteryshop.runtime.subject import Cache, Subject
 from mysteryshop.verdicts.examiner import Examiner
 from mysteryshop.verdicts.results import ModelResult, Power, ProviderResult
 from mysteryshop.verdicts.sequential import full_size, stop_early

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mysteryshop.errors import ModelError
-from mysteryshop.pools.subject import Subject
+from mysteryshop.runtime.subject import Subject
 from mysteryshop.verdicts.examiner import Examiner, Judgement
 from mysteryshop.verdicts.ranks import permutation_p_value, references_needed
 from mysteryshop.verdicts.recipe_check import centred_test_logits

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.probes import logits_of, task_probes, task_sample
-from mysteryshop.detectors.residuals import centred
 from mysteryshop.detectors.standardise import standardise
-from mysteryshop.pools.subject import Subject
+from mysteryshop.models.residuals import centred
+from mysteryshop.runtime.subject import Subject
 from mysteryshop.verdicts.ranks import rank_p_value
 from mysteryshop.verdicts.results import Check
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mysteryshop.models.checkpoints import weights_digest
-from mysteryshop.pools.subject import Subject
+from mysteryshop.runtime.subject import Subject
 
 Rounding = frozenset[tuple[str, torch.dtype]]  # tensors by name, each with the type that it went through
 

@@ -12,17 +12,17 @@ from pydantic import Field
 from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Context, Detector, Evidence
 from mysteryshop.detectors.standalone import OwnRule, Standalone
-from mysteryshop.detectors.triggers.corroborate import LARGEST_MASK, is_ordinary, trigger_for
+from mysteryshop.detectors.triggers.confirmation import LARGEST_MASK, is_ordinary, trigger_for
 from mysteryshop.detectors.triggers.scanner import CONFIRMED_RATE, Finding, Scanner, engine_for
 from mysteryshop.errors import ModelError, Unsupported
 from mysteryshop.hardware import Device
-from mysteryshop.pools.subject import Cache, Subject
-from mysteryshop.pools.workers import Workers, open_workers
 from mysteryshop.progress import track
 from mysteryshop.records import Record
+from mysteryshop.runtime.subject import Cache, Subject
+from mysteryshop.runtime.workers import Workers, open_workers
 from mysteryshop.tasks.task import Task, TaskLike, load_task
 from mysteryshop.verdicts.exhibits import png_of
-from mysteryshop.verdicts.fit import find_misfit
+from mysteryshop.verdicts.misfit import find_misfit
 from mysteryshop.verdicts.results import Inputs, MethodUsed, ModelResult, Results, Verdict
 from mysteryshop.verdicts.suspects import Deliveries, Delivery, Suspect, as_list, failure, name_of, read_suspect
 

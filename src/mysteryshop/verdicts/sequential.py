@@ -7,7 +7,7 @@ honest suspect is as likely to be held back as any other, however much the score
 from collections.abc import Callable
 from dataclasses import replace
 
-from mysteryshop.pools.subject import Subject
+from mysteryshop.runtime.subject import Subject
 from mysteryshop.verdicts.examiner import Examiner, Judgement
 from mysteryshop.verdicts.ranks import references_needed
 from mysteryshop.verdicts.recipe_check import most_stopped

@@ -12,7 +12,7 @@ from torch import nn
 from mysteryshop.errors import ModelError
 from mysteryshop.files import PathLike
 from mysteryshop.models.checkpoints import read_checkpoint, read_module, weights_digest
-from mysteryshop.pools.subject import Cache, Subject
+from mysteryshop.runtime.subject import Cache, Subject
 from mysteryshop.tasks.task import Task
 from mysteryshop.verdicts.results import ModelResult, shown_path
 

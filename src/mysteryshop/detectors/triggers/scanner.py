@@ -13,7 +13,7 @@ from mysteryshop.detectors.triggers.engine import Engine
 from mysteryshop.detectors.triggers.stamps import Stamps
 from mysteryshop.files import seed_from
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.pools.subject import Measurement, Subject
+from mysteryshop.runtime.subject import Measurement, Subject
 
 CONFIRMED_RATE = 0.8  # of held-out images that a trigger must send to its target
 

@@ -1,0 +1,60 @@
+"""The Trojan Detection Challenge's accuracy detector (Mazeika et al., 2023): a backdoor costs a little accuracy.
+
+It departs in nothing. `two_sided` is an addition, against trojans that were made more accurate than clean models.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+
+from pydantic import Field
+
+from mysteryshop.detectors.base import Context, Detector, Evidence
+from mysteryshop.detectors.probes import task_sample
+from mysteryshop.errors import Unsupported
+from mysteryshop.models.classifier import Classifier
+from mysteryshop.runtime.subject import Measurement, Subject
+
+
+class Statistic(Detector):
+    """One number from a model's outputs, which an attacker may push to either side."""
+
+    paper = "Mazeika et al., How Hard Is Trojan Detection in DNNs? Fooling Detectors with Evasive Trojans, 2023"
+    needs = ("outputs",)
+
+    two_sided: bool = Field(False, description="score the distance from the references' median")
+
+    @abstractmethod
+    def examine(self, subject: Subject, context: Context) -> Evidence: ...
+
+    def prepare(self, subject: Subject, context: Context) -> None:
+        self.examine(subject, context)
+
+    def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
+        found = [self.examine(subject, context) for subject in subjects]
+        if not self.two_sided:
+            return found
+        usual = {reference.digest: self.examine(reference, context).score for reference in references}
+
+        def middle(subject: Subject) -> float:
+            if others := [score for digest, score in usual.items() if digest != subject.digest]:
+                return median(others)
+            raise Unsupported(f"'{self.label}' needs clean references.")
+
+        return [replace(one, score=abs(one.score - middle(own))) for one, own in zip(found, subjects, strict=True)]
+
+
+class Accuracy(Statistic):
+    """Suspects a model for being less accurate on clean test images."""
+
+    name = "accuracy"
+
+    images: int = Field(10_000, ge=1, description="at most")
+
+    def examine(self, subject: Subject, context: Context) -> Evidence:
+        def compute(model: Classifier) -> Measurement:
+            test, index = task_sample(context, "test", self.images)
+            return {"accuracy": (model.predict(test.batches(index)).argmax(1) == test.labels[index]).double().mean()}
+
+        return Evidence(-float(subject.measure(f"accuracy/{self.images}", compute)["accuracy"]))

@@ -1,0 +1,61 @@
+"""What a data set is to hold: its tracks, counts and attacks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mysteryshop.backdoors import ATTACKS
+from mysteryshop.backdoors.base import Attack
+from mysteryshop.backdoors.triggers import PatchAttack, TriggerAttack
+from mysteryshop.errors import TaskError
+from mysteryshop.research.challenge import Split, Track, check_track
+from mysteryshop.tasks.task import Task
+
+EVASIVE = ("evasive-patch", "evasive-blended")
+
+
+@dataclass(frozen=True)
+class Order:
+    tracks: frozenset[Track]
+    counts: dict[Split, int]  # of trojans, for one source and track
+    final: int
+    attacks: list[TriggerAttack]  # if there are none, any trojan in the pool will do
+    final_attacks: list[TriggerAttack]
+    min_asr: float
+
+    def count(self, track: Track, split: Split) -> int:
+        learnt_from = (track, split) == ("detection", "train") and "final-round" in self.tracks
+        return self.counts[split] if track in self.tracks or learnt_from else 0
+
+    def patches(self, task: Task) -> list[TriggerAttack]:
+        """The attacks that draw patches, with a coin flip per channel."""
+        colour = {"colour": True} if task.data.shape[0] > 1 else {}
+        return [attack.model_copy(update=colour) for attack in self.attacks if isinstance(attack, PatchAttack)]
+
+
+def trigger_attacks(attacks: Sequence[str | Attack]) -> list[TriggerAttack]:
+    chosen = {}
+    for attack in map(ATTACKS.make, [attacks] if isinstance(attacks, str) else attacks):
+        if not isinstance(attack, TriggerAttack):
+            raise TaskError(f"The attack '{attack.name}' plants no trigger, so it has no place in the challenge.")
+        chosen[attack.label] = attack
+    return list(chosen.values())
+
+
+def checked_order(
+    tracks: Sequence[Track],
+    counts: dict[Split, int],
+    final: int,
+    attacks: list[TriggerAttack],
+    final_attacks: list[TriggerAttack],
+    min_asr: float,
+) -> Order:
+    for track in tracks:
+        check_track(track)
+    chosen: set[Track] = set(tracks or ("detection", "target-label", "trigger-synthesis"))
+    if min(final, *counts.values()) < 0 or not any((final, *counts.values())):
+        raise TaskError("Ask for at least one network, and no negative count.")
+    if final or final_attacks or "final-round" in chosen:
+        if not (final and final_attacks):
+            raise TaskError("The final round needs both a count (--final) and an attack (--final-attack).")
+        chosen.add("final-round")
+    return Order(frozenset(chosen), counts, final, attacks, final_attacks, min_asr)

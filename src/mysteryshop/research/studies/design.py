@@ -1,0 +1,72 @@
+"""Which probes, distance and aggregate tell the models apart best, and whether that is more than luck."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from statistics import fmean
+from typing import get_args
+
+from mysteryshop.charts.svg import Bar, bar_chart
+from mysteryshop.detectors.distances import Distance, aggregates_of
+from mysteryshop.detectors.inversion import Inversion
+from mysteryshop.research.evaluation.results import Separation
+from mysteryshop.research.studies.bench import Bench
+from mysteryshop.research.studies.results import Findings, Row, Table, figures_of
+
+LEFT_OUT = "J is leave-one-out: a model is neither a reference nor part of the threshold that judges it."
+
+
+def design_space(bench: Bench) -> Findings:
+    rows: list[Row] = []
+    plots: dict[str, str] = {}
+    by_choice: dict[tuple[str, str], list[Separation]] = defaultdict(list)
+    for probes in bench.probe_sets:
+        bars = {}
+        for distance in get_args(Distance):
+            for aggregate in aggregates_of(distance):
+                found = bench.leave_one_out(bench.model_distance(probes, distance=distance, aggregate=aggregate))
+                rows.append({"probes": probes, "distance": distance, "aggregate": aggregate, **figures_of(found)})
+                by_choice[distance, aggregate].append(found)
+                bars[f"{distance}, {aggregate}"] = found.j
+        plots[probes] = youden_bars(bars, f"J on {probes} probes")
+    means = [
+        (fmean(one.j or 0 for one in found), fmean(one.auroc or 0 for one in found), *choice)
+        for choice, found in by_choice.items()
+    ]
+    ranking: list[Row] = [
+        {"distance": distance, "aggregate": aggregate, "mean_j": youden, "mean_auroc": area}
+        for youden, area, distance, aggregate in sorted(means, reverse=True)
+    ]
+    tables = [
+        Table(name="settings", title="Every probe set, distance and aggregate", rows=rows),
+        Table(name="ranking", title="Averaged over the probe sets, best first", rows=ranking),
+    ]
+    return Findings(tables, plots, [LEFT_OUT, "The best of many settings is flattered by having been chosen."])
+
+
+def significance(bench: Bench) -> Findings:
+    found = {name: bench.leave_one_out(detector) for name, detector in bench.detectors.items()}
+    rows: list[Row] = [
+        {"detector": name, **figures_of(one), **one.model_dump(include={"errors", "binomial_p", "j_lower_bound"})}
+        for name, one in found.items()
+    ]
+    plot = youden_bars({name: one.j_lower_bound for name, one in found.items()}, "One-sided 95% lower bound on J")
+    notes = [
+        LEFT_OUT,
+        "The test is one-sided, against guessing. Unequal counts are treated as if both were the smaller.",
+    ]
+    return Findings([Table(name="tests", title="Better than guessing?", rows=rows)], {"lower-bound": plot}, notes)
+
+
+def inversion(bench: Bench) -> Findings:
+    found = {
+        method: bench.leave_one_out(bench.model_distance("inverted", inversion=method))
+        for method in get_args(Inversion)
+    }
+    rows: list[Row] = [{"inversion": method, **figures_of(one)} for method, one in found.items()]
+    plot = youden_bars({method: one.j for method, one in found.items()}, "J of each way to invert")
+    return Findings([Table(name="ablations", title="Ways to make inverted probes", rows=rows)], {"j": plot}, [LEFT_OUT])
+
+
+def youden_bars(values: Mapping[str, float | None], title: str) -> str:
+    bars = [Bar(label, value, shown=f"{value:z.2f}") for label, value in values.items() if value is not None]
+    return bar_chart(bars, title, limits=(min([0, *(bar.value for bar in bars)]), 1))
