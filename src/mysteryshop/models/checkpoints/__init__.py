@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from mysteryshop.errors import ModelError
 from mysteryshop.files import PathLike, write_atomically
+from mysteryshop.models.checkpoints.conversions import Conversions, needs_conversions
 from mysteryshop.models.checkpoints.deliveries import read_delivery
 from mysteryshop.models.checkpoints.limits import Limits
 from mysteryshop.models.checkpoints.matching import choose_weights
 from mysteryshop.models.checkpoints.pytorch_files import Groups
-from mysteryshop.models.checkpoints.saved_names import saved_names
-from mysteryshop.models.checkpoints.values import fit_to_template, precision_of
+from mysteryshop.models.checkpoints.values import cast_to_template, precision_of
 
 Adapt = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
@@ -54,8 +54,11 @@ def _match(
     groups: Groups, sha256: str, network: nn.Module, choose: str | None, adapt: Adapt | None = None
 ) -> Checkpoint:
     template = network.state_dict()
-    found = choose_weights(groups, template, saved_names(network, template), choose)
-    tensors = fit_to_template(adapt(found.tensors) if adapt else found.tensors, template)
+    if needs_conversions(network):
+        convert = Conversions(network)
+        groups = [(location, convert(tensors)) for location, tensors in groups]
+    found = choose_weights(groups, template, choose)
+    tensors = cast_to_template(adapt(found.tensors) if adapt else found.tensors, template)
     return Checkpoint(tensors, sha256, precision_of(found.tensors), found.location)
 
 

@@ -31,21 +31,18 @@ class WeightSet:
     extra: list[str]
 
 
-def choose_weights(
-    groups: Groups, template: Mapping[str, Tensor], other_names: Mapping[str, str] | None, choose: str | None
-) -> WeightSet:
-    """The one complete set of weights, under the template's own names or under `other_names` for them."""
-    spellings = [_Names(template, names) for names in ({name: name for name in template}, other_names) if names]
-    if not spellings:
+def choose_weights(groups: Groups, template: Mapping[str, Tensor], choose: str | None) -> WeightSet:
+    """The one complete set of weights."""
+    if not template:
         raise ModelError("The architecture has no tensors to read.")
-    sets = (found for group in groups for names in spellings for found in names.sets_in(*group))
-    complete = list(islice(sets, MAX_WEIGHT_SETS + 1))
+    names = _Names(template)
+    complete = list(islice((found for group in groups for found in names.sets_in(*group)), MAX_WEIGHT_SETS + 1))
     if len(complete) > MAX_WEIGHT_SETS:
         raise ModelError(f"It holds more than {MAX_WEIGHT_SETS} sets of weights.")
     if not groups:
         raise ModelError("It holds no named tensors in safetensors or PyTorch files.")
     if not complete:
-        raise _mismatch(max((names.nearest(groups) for names in spellings), key=lambda found: len(found.tensors)))
+        raise _mismatch(names.nearest(groups))
 
     choices = ", ".join(sorted(found.location or TOP_LEVEL for found in complete))
     if choose is not None:
@@ -83,9 +80,8 @@ def tied_names(template: Mapping[str, Tensor]) -> list[list[str]]:
 class _Names:
     """The architecture's tensor names, reduced to what survives every kind of wrapping."""
 
-    def __init__(self, template: Mapping[str, Tensor], spelling: Mapping[str, str]) -> None:
-        meant = {spelt: name for name, spelt in spelling.items()}
-        self.own = {key: meant[spelt] for key, spelt in _unwrapped(meant).items()}
+    def __init__(self, template: Mapping[str, Tensor]) -> None:
+        self.own = _unwrapped(template)
         self.holder = ""
         while holder := next((h for h in _HOLDERS if all(key.startswith(h) for key in self.own)), ""):
             self.own = {key.removeprefix(holder): name for key, name in self.own.items()}

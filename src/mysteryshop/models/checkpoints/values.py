@@ -9,7 +9,7 @@ from mysteryshop.errors import ModelError
 from mysteryshop.models.checkpoints.matching import COUNTER, first_few, tied_names
 
 
-def fit_to_template(delivered: Mapping[str, Tensor], template: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def cast_to_template(delivered: Mapping[str, Tensor], template: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A tensor for every name in the template, in its type."""
     weights = {name: tensor for name, tensor in delivered.items() if not name.endswith(COUNTER)}
     _refuse(
@@ -29,22 +29,22 @@ def fit_to_template(delivered: Mapping[str, Tensor], template: Mapping[str, Tens
             or (template[name].is_floating_point() and not tensor.is_floating_point())
         ],
     )
-    fitted = {name: tensor.to(template[name].dtype).resolve_neg().contiguous() for name, tensor in weights.items()}
-    _refuse("Tensors hold NaN or infinite values", [name for name, tensor in fitted.items() if not _finite(tensor)])
-    variances = (name for name in fitted if name.endswith("running_var"))
-    _refuse("BatchNorm variances are negative", [name for name in variances if (fitted[name] < 0).any()])
+    cast = {name: tensor.to(template[name].dtype).resolve_neg().contiguous() for name, tensor in weights.items()}
+    _refuse("Tensors hold NaN or infinite values", [name for name, tensor in cast.items() if not _finite(tensor)])
+    variances = (name for name in cast if name.endswith("running_var"))
+    _refuse("BatchNorm variances are negative", [name for name in variances if (cast[name] < 0).any()])
 
     for tied in tied_names(template):
         if tied[0].endswith(COUNTER):
-            fitted |= dict.fromkeys(tied, _counter(delivered.get(tied[0]), template[tied[0]]))
+            cast |= dict.fromkeys(tied, _counter(delivered.get(tied[0]), template[tied[0]]))
             continue
-        first, *others = (name for name in tied if name in fitted)
+        first, *others = (name for name in tied if name in cast)
         _refuse(
             f"The architecture shares the tensor {first}, but its copies differ",
-            [name for name in others if not torch.equal(fitted[name], fitted[first])],
+            [name for name in others if not torch.equal(cast[name], cast[first])],
         )
-        fitted |= dict.fromkeys(tied, fitted[first])
-    return {name: fitted[name] for name in template}
+        cast |= dict.fromkeys(tied, cast[first])
+    return {name: cast[name] for name in template}
 
 
 def precision_of(delivered: Mapping[str, Tensor]) -> str:
