@@ -18,8 +18,11 @@ def refuse_leaks(data: TaskData) -> int:
 
     Pixels are compared, not paths, so that links, copies and other formats count too.
     """
-    sent, leaked = {*image_digests(data.train), *image_digests(data.extra)}, 0
-    for key, images in (("test", data.test), ("outside", data.outside)):
+    train, leaked = set(image_digests(data.train)), 0
+    for key, images, sent in (
+        ("test", data.test, train.union(image_digests(data.extra))),
+        ("outside", data.outside, train),
+    ):
         secret = set(image_digests(images))
         shared = len(secret & sent)
         if shared > _ORDINARY_SHARE * len(secret) and shared >= min(2, len(secret)):
