@@ -35,6 +35,7 @@ def palette(colour, **info):
         ("deep.tiff", Image.new("I;16B", (8, 8), 100 * 257), (100, 100, 100)),
         ("deep.pgm", Image.new("I;16", (8, 8), 100 * 257), (100, 100, 100)),
         ("float.tif", Image.new("F", (8, 8), 0.4), (102, 102, 102)),
+        ("photo.avif", Image.new("L", (8, 8), 255), (255, 255, 255)),
         ("CAMERA.JPG", Image.new("RGB", (200, 150), (200, 30, 60)), (200, 30, 60)),
     ],
 )

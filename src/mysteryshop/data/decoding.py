@@ -23,11 +23,7 @@ MAX_PIXELS = 80_000_000  # of one image file, checked before it is decoded
 MIXED_SIDE = 224  # the largest side chosen for images that share no size
 
 # Pillow reads many more formats, some by running other programs.
-_FORMATS = [
-    name
-    for name in ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
-    if name in Image.registered_extensions().values()
-]
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _SIZES_SAMPLED = 200
 _MAX_THREADS = 8
