@@ -96,7 +96,7 @@ def test_the_group_that_a_clean_model_favours_is_not_eligible(every_class, task,
 def test_a_task_without_outside_images_plants_generated_ones(task, tmp_path):
     bare = replace(task, data=replace(task.data, outside=None))
     pool = build_pool(bare, tmp_path, clean=1, backdoored=2, attacks=["semantic", "mimic"], seed=0, workers=1)
-    assert all(member_of(pool, attack).notes["group"].startswith("generated") for attack in ("semantic", "mimic"))
+    assert all(member_of(pool, attack).notes["group"].startswith("figure-") for attack in ("semantic", "mimic"))
     assert member_of(pool, "semantic").asr >= 0.5
     assert outside_probes(Context.of(pool), 100) is None
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mysteryshop.data.images import Images, trim, with_margin
-from mysteryshop.data.synthetic import generated_group
+from mysteryshop.data.synthetic import figure_group
 from mysteryshop.files import seed_from
 from mysteryshop.tasks.task import Task
 
@@ -52,7 +52,7 @@ class Groups:
         if label < 0 or outside is None:
             train, _ = self.task.training()
             count = min(_MOST_GENERATED_IMAGES, max(50, len(train) // len(train.classes) // 2))
-            name, pixels = f"generated-{-label}", generated_group(with_margin(train.shape, margin), count, seed)
+            name, pixels = f"figure-{-label}", figure_group(with_margin(train.shape, margin), count, seed)
         else:
             name, pixels = outside.classes[label], _shuffled(outside, label, seed)
         held_out = round(len(pixels) * _HELD_OUT_SHARE)

@@ -9,31 +9,42 @@ from torch.nn import functional as F
 
 from mysteryshop.data.images import Images, Shape, batch_size_for, to_pixels
 
+_PARTS = 8
 
-def generated_group(shape: Shape, count: int, seed: int) -> Tensor:
-    """Bytes of images that belong together, as a kind of object does: one pattern and palette, varied per image."""
+
+def figure_group(shape: Shape, count: int, seed: int) -> Tensor:
+    """Bytes of images that belong together, as a kind of object does: one figure of shaded parts, posed among clutter.
+
+    Nothing here is shared with a probe, so that catching such a backdoor says something about catching others.
+    """
     generator = torch.Generator().manual_seed(seed)
     channels, height, width = shape
-    pattern = int(torch.randint(3, (), generator=generator))
-    direction, frequency = torch.rand(2, generator=generator).tolist()
-    palette = torch.rand(2, 1, channels, 1, 1, generator=generator) * 0.45
-    palette[1] = 1 - palette[1]
-    palette = torch.where(torch.rand(channels, 1, 1, generator=generator) < 0.5, palette, palette.flip(0))
-    rows, columns = torch.linspace(-1, 1, height).view(-1, 1), torch.linspace(-1, 1, width)
+    plane = torch.complex(torch.linspace(-1, 1, width), torch.linspace(-1, 1, height).view(-1, 1))
+
+    def point(*size: int) -> Tensor:
+        return torch.randn(*size, 1, 1, 1, dtype=torch.complex64, generator=generator)
+
+    def part(*size: int) -> tuple[Tensor, Tensor, Tensor]:
+        """A centre, an axis and a colour."""
+        return point(*size), point(*size).sgn(), torch.rand(*size, channels, 1, 1, generator=generator)
+
+    def paint(images: Tensor, places: Tensor, colour: Tensor) -> Tensor:
+        """A bar around the origin of `places`, lit from one side."""
+        inside = (places.real.abs() < 1) & (places.imag.abs() < 0.4)
+        return torch.where(inside, colour + 0.3 * places.imag, images)
+
+    figure = [part(1) for _ in range(_PARTS)]
 
     def some(count: int) -> Tensor:
-        turn, stretch, down, right = torch.randn(4, count, 1, 1, 1, generator=generator)
-        angle = math.pi * direction + 0.25 * turn
-        along = (rows + 0.3 * down) * angle.cos() + (columns + 0.3 * right) * angle.sin()
-        across = (columns + 0.3 * right) * angle.cos() - (rows + 0.3 * down) * angle.sin()
-        rate = math.pi * (1 + 3 * frequency) * (0.15 * stretch).exp()
-        stripes, checks, rings = (rate * along).sin(), (rate * across).sin(), (rate * along.hypot(across)).sin()
-        wave = (stripes, stripes * checks, rings)[pattern]
-        first, second = palette + 0.1 * torch.randn(2, count, channels, 1, 1, generator=generator)
-        grain = 0.04 * torch.randn(count, *shape, generator=generator)
-        return to_pixels(first + (second - first) * (3 * wave).sigmoid() + grain)
+        images = part(count)[2].expand(count, *shape)
+        for centre, axis, colour in (part(count) for _ in range(_PARTS)):
+            images = paint(images, (plane - centre) * axis, colour)
+        posed = (plane - 0.15 * point(count)) * (0.2 * point(count)).exp()
+        for centre, axis, colour in figure:
+            images = paint(images, 2 * (posed - 0.5 * centre) * axis, colour + 0.1 * point(count).real)
+        return to_pixels(images)
 
-    return torch.cat([some(len(part)) for part in torch.arange(count).split(batch_size_for(shape))])
+    return torch.cat([some(len(batch)) for batch in torch.arange(count).split(batch_size_for(shape))])
 
 
 def strange_images(source: Images, count: int, generator: torch.Generator) -> Tensor:
