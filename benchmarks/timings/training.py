@@ -11,7 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mysteryshop import load_task
-from mysteryshop.models.classifier import NormalisedNetwork
+from mysteryshop.train_script import NormalisedNetwork
 from mysteryshop.training.loop import fit
 from timings.bench import FEW_PROBES
 from timings.clock import timed_command
@@ -22,7 +22,7 @@ _SEED = 9001  # fixed, so that running it again cannot shop for better verdicts
 
 
 def operations_per_model(task):
-    """Those of the convolutions and matrix products, counted as for direct convolution. Winograd's does fewer."""
+    """Those of the convolutions and matrix products."""
     train, recipe = task.training()
     model, two = NormalisedNetwork(task.untrained(0).network, task.wiring), torch.arange(2)
     with FlopCounterMode(display=False) as counter:

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 from mysteryshop.detectors.layers import Layers, overwriting
 from mysteryshop.errors import Unsupported
 from mysteryshop.models.architectures import build_network
-from mysteryshop.models.classifier import Classifier, trace_wiring
+from mysteryshop.models.classifier import Classifier
+from mysteryshop.models.wiring import trace_wiring
 
 SHAPE = (1, 8, 12)
 IMAGES = torch.rand(3, *SHAPE, generator=torch.Generator().manual_seed(1))

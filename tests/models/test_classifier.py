@@ -1,16 +1,27 @@
 import copy
+from collections import namedtuple
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 import torch
+from tiny import RECIPE, pictures, trained
 from torch import nn
 from torch.nn import functional as F
 
+from mysteryshop import Task, gather_data, scan
 from mysteryshop.errors import ModelError, TaskError, Unsupported
-from mysteryshop.models.classifier import Classifier, trace_wiring
+from mysteryshop.models.classifier import Classifier
+from mysteryshop.models.wiring import trace_wiring
 
 SHAPE = (3, 4, 6)
 IMAGES = torch.rand(5, *SHAPE, generator=torch.Generator().manual_seed(1))
+
+
+@dataclass(slots=True)
+class Output:
+    a: object
+    b: object
 
 
 class Net(nn.Module):
@@ -28,8 +39,8 @@ class Net(nn.Module):
         return self.ending(self.head(self.features(images)))
 
 
-def wrap(network, *normalisation):
-    return Classifier(copy.deepcopy(network), trace_wiring(network, SHAPE), *normalisation).freeze()
+def wrap(network, *normalisation, classes=None):
+    return Classifier(copy.deepcopy(network), trace_wiring(network, SHAPE, classes), *normalisation).freeze()
 
 
 NETWORKS = {
@@ -43,6 +54,15 @@ NETWORKS = {
     "logits beside probabilities": {"ending": lambda x: (x, x.softmax(1))},
     "dictionary": {"ending": lambda x: {"extra": x + 1, "logits": x}},
     "object": {"ending": lambda x: SimpleNamespace(logits=x)},
+    "features first": {"ending": lambda x: (x.repeat(1, 2), x)},
+    "nested": {"ending": lambda x: {"loss": x.sum(), "rest": [None, (x.argmax(1), {7: x.softmax(1)})]}},
+    "named tuple": {"ending": lambda x: namedtuple("Output", "aux main")(-x, x)},
+    "dataclass": {"ending": lambda x: Output(x.repeat(1, 2), x)},
+    "distribution": {"ending": lambda x: ("text", torch.distributions.Categorical(probs=x.softmax(1)))},
+    "softmax by hand": {"ending": lambda x: x.exp() / x.exp().sum(1, keepdim=True)},
+    "a later softmax": {"ending": lambda x: (x.softmax(1), (2 * x).softmax(1))},
+    "squeeze": {"flatten": lambda x: x.flatten(1).squeeze()},
+    "squeeze and softmax": {"flatten": lambda x: x.flatten(1).squeeze(), "ending": nn.Softmax(1)},
     "view": {"flatten": lambda x: x.view(len(x), -1)},
     "attention": {"flatten": lambda x: x.flatten(1).softmax(1)},
     "softmax over a vector": {"flatten": lambda x: x.flatten(1) * torch.arange(16.0).softmax(0)},
@@ -52,7 +72,7 @@ NETWORKS = {
 @pytest.mark.parametrize("options", NETWORKS.values(), ids=NETWORKS)
 def test_logits_features_and_gradients_are_found(options):
     network = Net(**options)
-    classifier = wrap(network)
+    classifier = wrap(network, classes=3)
     images = IMAGES.clone().requires_grad_()
     features, logits = classifier.features_and_logits(images)
     expected = network.head(network.features(images))
@@ -61,6 +81,7 @@ def test_logits_features_and_gradients_are_found(options):
     torch.testing.assert_close(*(torch.autograd.grad(scores[:, 0].sum(), images) for scores in (logits, expected)))
     assert (classifier.wiring.head, classifier.wiring.outputs) == ("head", 3)
     assert not classifier.head._forward_pre_hooks
+    torch.testing.assert_close(classifier.features_and_logits(IMAGES[:1]), (features[:1], logits[:1]))
 
 
 def test_channels_last_is_used_unless_the_network_rejects_it():
@@ -94,3 +115,81 @@ def test_wrong_images_and_infinite_outputs_are_errors():
         trace_wiring(Net(), (1, 4, 6))
     with pytest.raises(ModelError, match="NaN or infinite"):
         wrap(Net(lambda logits: logits / 0)).predict([IMAGES])
+
+
+class Written(nn.Module):
+    """For two classes of grey images, with `forward` as its user wrote it."""
+
+    def __init__(self, forward, outputs):
+        super().__init__()
+        self.convolution, self.written = nn.Conv2d(1, 4, 3, 2, 1), forward
+        self.aux, self.narrow, self.head = nn.Linear(64, outputs), nn.Linear(64, 2), nn.Linear(64, outputs)
+        self.last, self.library = nn.Linear(2, 2), F  # a module cannot be copied
+
+    def train(self, mode=True):
+        super().train(mode)
+
+    def features(self, images):
+        maps = self.convolution(images).relu()
+        return maps.view(len(maps), -1)
+
+    def logits(self, images):
+        return self.head(self.features(images))
+
+    def forward(self, images):
+        return self.written(self, images)
+
+
+WRITTEN = {
+    "view": (2, Written.logits),
+    "in place": (2, lambda net, x: net.logits(x.mul_(2).div_(2))),
+    "auxiliary head": (2, lambda net, x: (net.aux(net.features(x)), net.logits(x)) if net.training else net.logits(x)),
+    "softmax unless training": (2, lambda net, x: net.logits(x) if net.training else net.logits(x).softmax(1)),
+    "no_grad": (2, lambda net, x: net.head(torch.no_grad()(net.features)(x))),
+    "detach": (2, lambda net, x: net.head(net.features(x).detach())),
+    "one logit": (1, Written.logits),
+    "one logit, squeezed": (1, lambda net, x: net.logits(x).squeeze()),
+    "sigmoid": (1, lambda net, x: net.logits(x).sigmoid_()),
+    "sigmoid, squeezed": (1, lambda net, x: torch.sigmoid(net.logits(x).squeeze())),
+    "sigmoid by hand": (1, lambda net, x: 1 / (1 + (-net.logits(x)).exp())),
+    "sigmoid beside features": (1, lambda net, x: {"z": net.features(x), "p": net.logits(x).sigmoid()[:, 0]}),
+}
+
+
+@pytest.mark.parametrize(("outputs", "forward"), WRITTEN.values(), ids=WRITTEN)
+def test_code_that_works_in_plain_pytorch_trains_and_gives_gradients(outputs, forward):
+    data = gather_data(*(pictures(2, 100, shape=(1, 8, 8), noise=0.05, seed=seed) for seed in (0, 1)))
+    recipe = RECIPE.model_copy(update={"epochs": 5, "optimizer": "adam"})
+    task = Task(data, lambda: Written(forward, outputs), recipe)
+    model, images = task.with_weights(trained(task)), data.test.floats()
+    assert (model.predict(images.split(199)).argmax(1) == data.test.labels).float().mean() > 0.95
+
+    features, logits = model.features_and_logits(images.requires_grad_())
+    expected = F.pad(model.network.logits(images.clone(memory_format=torch.contiguous_format)), (2 - outputs, 0))
+    torch.testing.assert_close((logits, model.head(features)), (expected, expected))
+    torch.testing.assert_close(*(torch.autograd.grad(scores[:, 1].sum(), images) for scores in (logits, expected)))
+
+
+def test_a_scan_reads_a_sigmoid_as_its_logit():
+    data = gather_data(*(pictures(2, 100, shape=(1, 8, 8), seed=seed) for seed in (0, 1)))
+    tasks = [Task(data, lambda n=name: Written(WRITTEN[n][1], 1), RECIPE) for name in ("one logit", "sigmoid")]
+    weights = trained(tasks[0])
+    first, second = (scan(task.with_weights(weights).network, task).models[0] for task in tasks)
+    assert first.verdict == second.verdict != "error"
+    assert first.score == pytest.approx(second.score, abs=0.05)
+
+
+def test_features_as_wide_as_the_scores_are_told_from_them():
+    network = Written(lambda net, x: (hidden := net.narrow(net.features(x)), net.last(hidden.relu())), 2)
+    assert trace_wiring(network, (1, 8, 8), 2).head == "last"
+
+
+def test_of_two_heads_the_first_counts_and_otherwise_it_is_an_error():
+    def heads(net, images):
+        return net.logits(images), net.aux(net.features(images))
+
+    assert trace_wiring(Written(heads, 2), (1, 8, 8), 2).head == "head"
+    with pytest.raises(TaskError, match="could be the class scores, at '1' and '2'"):
+        trace_wiring(Written(lambda net, x: (net.features(x), *heads(net, x)), 2), (1, 8, 8), 2)
+    with pytest.raises(TaskError, match="has 2 outputs, but the data has 5 classes"):
+        trace_wiring(Written(heads, 2), (1, 8, 8), 5)

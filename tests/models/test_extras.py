@@ -8,8 +8,9 @@ import torch
 from mysteryshop.errors import TaskError
 from mysteryshop.models.architectures import build_network
 from mysteryshop.models.checkpoints import read_checkpoint, weights_digest
-from mysteryshop.models.classifier import Classifier, trace_wiring
+from mysteryshop.models.classifier import Classifier
 from mysteryshop.models.pretrained import load_pretrained, pretrained_path
+from mysteryshop.models.wiring import trace_wiring
 
 
 def extra(library):

@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from mysteryshop.models.classifier import Classifier, trace_wiring
+from mysteryshop.models.classifier import Classifier
 from mysteryshop.models.folding import streamlined
+from mysteryshop.models.wiring import trace_wiring
 
 SHAPE = (1, 9, 12)
 

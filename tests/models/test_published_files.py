@@ -11,7 +11,8 @@ from pyarrow import parquet
 
 from mysteryshop.models.architectures import build_network
 from mysteryshop.models.checkpoints import read_checkpoint
-from mysteryshop.models.classifier import Classifier, trace_wiring
+from mysteryshop.models.classifier import Classifier
+from mysteryshop.models.wiring import trace_wiring
 
 SHARED = Path(__file__).parents[3] / "shared"
 COUNT = 500

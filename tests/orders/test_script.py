@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 from orders.samples import NETWORK, contents, random_pixels, save_images, script_of, write_task
@@ -61,7 +62,8 @@ def test_equal_seeds_give_the_pools_weights(tmp_path, settings):
 
 def test_a_margin_validation_and_extra_images_give_the_pools_weights(tmp_path):
     task = write_task(tmp_path, recipe="validation = 0.2\nextra_share = 0.4")
-    task.write_text(task.read_text().replace("[model]", 'extra = "other.npz"\nsize = [4, 6]\nresize = 8\n[model]'))
+    np.savez(tmp_path / "more.npz", x=random_pixels(6, 7), y=np.arange(6) % 2)
+    task.write_text(task.read_text().replace("[model]", 'extra = "more.npz"\nsize = [4, 6]\nresize = 8\n[model]'))
     assert_trains_as_the_pool(task, tmp_path)
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from mysteryshop.data.images import Shape
 from mysteryshop.models.classifier import Classifier
+from mysteryshop.train_script import lay_out
 
 # Relative to their lengths. Rounding can switch a ReLU, which the logits hardly show but the gradient does.
 _LOGIT_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 1e-2
@@ -21,12 +22,12 @@ _MOST_COLOURS = 4
 def streamlined(model: Classifier, shape: Shape) -> Classifier:
     """A copy that gives the same logits and input gradients on trial images, or else `model` itself."""
     images = torch.rand(4, *shape, generator=torch.Generator().manual_seed(0)).to(model.device)
-    safest = (_lay_out, _speed_up_first_layer)
-    for changes in ((_fold_norms, _relu_in_place, *safest), (_fold_norms, *safest), safest):
+    for changes in ((_fold_norms, _relu_in_place), (_fold_norms,), ()):
         with suppress(Exception):  # nothing is known of the network's code, so a change may break it in any way
             faster = copy.deepcopy(model)
-            for change in changes:
+            for change in (*changes, _speed_up_first_layer):
                 change(faster, images)
+            lay_out(faster, model.wiring.channels_last)
             if _agree(faster, model, images):
                 return faster
     return model
@@ -43,7 +44,7 @@ def _agree(changed: Classifier, original: Classifier, images: Tensor) -> bool:
 def _logits_and_gradient(model: Classifier, images: Tensor) -> tuple[Tensor, Tensor]:
     with torch.enable_grad():
         images = images.detach().requires_grad_()
-        logits = model(images.clone())
+        logits = model(images)
         (gradient,) = torch.autograd.grad(logits.square().sum(), images)
     return logits.detach(), gradient
 
@@ -63,14 +64,6 @@ def _relu_in_place(model: Classifier, images: Tensor) -> None:
     for module in model.modules():
         if type(module) is nn.ReLU:
             module.inplace = True
-
-
-def _lay_out(model: Classifier, images: Tensor) -> None:
-    """A tensor with one channel passes for channels-last already, so only `to` gives it the strides that say so."""
-    if model.wiring.channels_last:
-        for parameter in model.parameters():
-            if parameter.dim() == 4:
-                parameter.data = parameter.data.to(memory_format=torch.channels_last, copy=True)
 
 
 def _speed_up_first_layer(model: Classifier, images: Tensor) -> None:
@@ -99,9 +92,9 @@ class _FewChannels(torch.autograd.Function):
         return layer.forward(images)
 
     @staticmethod
-    def backward(saved: Any, *slopes: Tensor) -> tuple[Tensor, None]:
+    def backward(saved: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         layer = saved.layer
-        patches = torch.bmm(layer.weight.flatten(1).T.expand(len(slopes[0]), -1, -1), slopes[0].flatten(2))
+        patches = torch.bmm(layer.weight.flatten(1).T.expand(len(gradients[0]), -1, -1), gradients[0].flatten(2))
         return F.fold(patches, saved.size, layer.kernel_size, layer.dilation, layer.padding, layer.stride), None
 
 
@@ -117,7 +110,7 @@ def _successions(model: Classifier, images: Tensor) -> list[tuple[Any, Any]]:
         for module in model.modules():
             if not any(module.children()):
                 hooks.enter_context(module.register_forward_hook(lambda *call: calls.append(call)))
-        model(images[:2].clone())
+        model(images[:2])
     runs = Counter(module for module, _, _ in calls)
     return [
         (first, second)

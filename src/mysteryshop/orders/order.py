@@ -7,6 +7,7 @@ import shutil
 import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -119,7 +120,7 @@ def _config(task: Task, class_folders: list[str]) -> str:
         "extra": _EXTRA if task.data.extra else None,
         "mean": [float(value) for value in task.mean],
         "std": [float(value) for value in task.std],
-        "network": {"ends_in_softmax": task.wiring.ends_in_softmax, "channels_last": task.wiring.channels_last},
+        "network": asdict(task.wiring),
         "initial_weights": _INITIAL_WEIGHTS if task.start_from else None,
         "training": task.training()[1].model_dump(),
         "classes": [{"name": name, "folder": folder} for name, folder in zip(task.classes, class_folders, strict=True)],

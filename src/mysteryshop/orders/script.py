@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from mysteryshop.data.images import with_margin
 from mysteryshop.models.checkpoints import plain_tensors
-from mysteryshop.models.classifier import NormalisedNetwork
+from mysteryshop.train_script import NormalisedNetwork
 from mysteryshop.training.feed import Feed
 from mysteryshop.training.loop import Batch
 
@@ -60,7 +60,8 @@ def load_extra_images(config: Any) -> Batch | None:
 def create_model(build: Callable[[], nn.Module], config: Any) -> NormalisedNetwork:
     network = build()
     with torch.no_grad():
-        network.eval()(torch.zeros(2, *config.input_shape))  # gives lazy layers their size
+        network.eval()
+        network(torch.zeros(2, *config.input_shape))  # gives lazy layers their size
     if config.initial_weights:
         network.load_state_dict(load_file(HERE / config.initial_weights), strict=False)  # a new last layer is absent
     return NormalisedNetwork(network, config.network, config.mean, config.std)

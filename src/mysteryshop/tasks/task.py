@@ -14,8 +14,9 @@ from mysteryshop.data.images import Images
 from mysteryshop.errors import TaskError
 from mysteryshop.files import PathLike, digest_of
 from mysteryshop.models.architectures import architecture_digest, build_network
-from mysteryshop.models.classifier import Classifier, Wiring, trace_wiring
+from mysteryshop.models.classifier import Classifier
 from mysteryshop.models.pretrained import load_pretrained, pretrained_digest
+from mysteryshop.models.wiring import Wiring, trace_wiring
 from mysteryshop.records import explain
 from mysteryshop.tasks.file import Normalisation, read_task_file
 from mysteryshop.training.recipe import Recipe
@@ -88,12 +89,7 @@ class Task:
 
     @cached_property
     def wiring(self) -> Wiring:
-        wiring = trace_wiring(self.template, self.data.shape)
-        if wiring.outputs != len(self.classes):
-            raise TaskError(
-                f"The architecture has {wiring.outputs} outputs, but the data has {len(self.classes)} classes."
-            )
-        return wiring
+        return trace_wiring(self.template, self.data.shape, len(self.classes))
 
     @cached_property
     def identity(self) -> dict[str, str | None]:
