@@ -89,7 +89,8 @@ class Task:
 
     @cached_property
     def wiring(self) -> Wiring:
-        return trace_wiring(self.template, self.data.shape, len(self.classes))
+        self.template  # noqa: B018 (it refuses a network that is not fresh, which the trial passes would leave marks on)
+        return trace_wiring(self._network(seed=0), self.data.shape, len(self.classes))
 
     @cached_property
     def identity(self) -> dict[str, str | None]:
