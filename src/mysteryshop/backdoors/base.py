@@ -22,8 +22,6 @@ from mysteryshop.training.recipe import Recipe
 if TYPE_CHECKING:
     from mysteryshop.backdoors.triggers import Trigger
 
-Box = tuple[int, int, int, int]  # top, left, bottom, right; the last two exclusive
-
 
 @dataclass(frozen=True)
 class Trained:

@@ -9,8 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from mysteryshop.backdoors.base import Attack, Box, Run, Trained
-from mysteryshop.data.images import Images, Shape
+from mysteryshop.backdoors.base import Attack, Run, Trained
+from mysteryshop.data.images import Box, Images, Shape
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.training.loop import Batch
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from mysteryshop.files import digest_of
 
 Shape = tuple[int, int, int]  # channels, height, width
+Box = tuple[int, int, int, int]  # top, left, bottom, right; the last two exclusive
 
 _VALUES_PER_BATCH = 800_000  # about 250 images at 32 px: activations then stay in the CPU's cache
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from mysteryshop.backdoors.base import Box
+from mysteryshop.data.images import Box
 from mysteryshop.files import seed_from
 from mysteryshop.pools.pool import Pool
 from mysteryshop.registry import Method

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from mysteryshop.backdoors.base import Box
+from mysteryshop.data.images import Box
 from mysteryshop.detectors.base import Context, Detector, Evidence
 from mysteryshop.errors import PoolError, Unsupported
 from mysteryshop.pools.members import Truth

@@ -8,8 +8,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from mysteryshop.backdoors.base import Box
 from mysteryshop.backdoors.triggers import Trigger
+from mysteryshop.data.images import Box
 from mysteryshop.errors import PoolError
 from mysteryshop.files import write_atomically
 from mysteryshop.models.checkpoints import weights_digest, write_checkpoint

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from mysteryshop.backdoors.base import Box
+from mysteryshop.data.images import Box
 from mysteryshop.files import PathLike
 from mysteryshop.records import Record
 from mysteryshop.registry import Method

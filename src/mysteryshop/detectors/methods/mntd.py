@@ -18,7 +18,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mysteryshop.backdoors.base import Box
+from mysteryshop.data.images import Box
 from mysteryshop.detectors.base import Context, Evidence
 from mysteryshop.detectors.learner import Example, Fitted, Learner, equal_weights, in_fixed_order, seeded
 from mysteryshop.detectors.queries import Reader

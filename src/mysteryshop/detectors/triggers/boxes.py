@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mysteryshop.backdoors.base import Box
+from mysteryshop.data.images import Box
 
 _LONGEST = 3.5  # of one side to the other
 _AREA_COST = 0.3  # doubling a box has to add 23% to its energy

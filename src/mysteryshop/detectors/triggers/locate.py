@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mysteryshop.backdoors.base import Box
+from mysteryshop.data.images import Box
 from mysteryshop.detectors.triggers import boxes
 from mysteryshop.detectors.triggers.engine import Engine
 from mysteryshop.detectors.triggers.families import Overlays

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 import torch
 
-from mysteryshop.backdoors.base import Box
+from mysteryshop.data.images import Box
 from mysteryshop.detectors.base import Context, Evidence, Need
 from mysteryshop.detectors.standalone import OwnRule
 from mysteryshop.detectors.triggers.engine import Engine

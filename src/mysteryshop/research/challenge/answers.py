@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from mysteryshop.backdoors.base import Box
+from mysteryshop.data.images import Box
 from mysteryshop.errors import DataError
 from mysteryshop.files import PathLike
 from mysteryshop.records import Record

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mysteryshop.backdoors.base import Box
+from mysteryshop.data.images import Box
 from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Context, Detector, Evidence
 from mysteryshop.detectors.triggers.boxes import densest

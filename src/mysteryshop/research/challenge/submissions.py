@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from mysteryshop.backdoors.base import Box
+from mysteryshop.data.images import Box
 from mysteryshop.errors import DataError, ModelError
 from mysteryshop.models.checkpoints.limits import MEBIBYTE
 from mysteryshop.research.challenge.archives import members_of, read_bounded, reading, write_zip

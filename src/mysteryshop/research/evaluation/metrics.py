@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from mysteryshop.backdoors.base import Box
+from mysteryshop.data.images import Box
 
 Interval = tuple[float, float]
 

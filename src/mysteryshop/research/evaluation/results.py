@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from mysteryshop.backdoors.base import Box
+from mysteryshop.data.images import Box
 from mysteryshop.records import Record
 from mysteryshop.research.evaluation.metrics import Interval
 from mysteryshop.verdicts.results import Inputs, PoolUsed, Reportable, Verdict, package_versions
