@@ -96,3 +96,16 @@ def test_code_named_by_a_configuration_is_not_run(tmp_path):
     with pytest.raises(TaskError, match="custom code"):
         build_network(f"transformers:{tmp_path.name}", (3, 8, 8), 2, tmp_path.parent)
     assert not (tmp_path / "mark").exists()
+
+
+def test_dinov2_starts_from_the_hub_and_a_delivery_gives_the_librarys_logits(tmp_path):
+    transformers, name = extra("transformers"), "facebook/dinov2-small"
+    downloaded(name)
+    theirs = transformers.AutoModelForImageClassification.from_pretrained(name, num_labels=3).eval()
+    theirs.save_pretrained(tmp_path)
+    network = build_network(f"transformers:{name}", (3, 224, 224), 3, Path()).eval()
+    load_pretrained(network, f"hf:{name}", Path())
+    assert weights_digest(network.dinov2.state_dict()) == weights_digest(theirs.dinov2.state_dict())
+    network.load_state_dict(read_checkpoint(tmp_path, network).tensors)
+    images = torch.rand(2, 3, 224, 224)
+    torch.testing.assert_close(network(images).logits, theirs(images).logits, atol=1e-5, rtol=0)

@@ -1,8 +1,11 @@
 """The task's `start_from`: weights to fine-tune, from a file, a folder or the Hugging Face hub."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mysteryshop.errors import ModelError, TaskError
@@ -11,15 +14,21 @@ from mysteryshop.models.architectures.libraries import import_extra
 from mysteryshop.models.checkpoints import read_checkpoint
 
 HUB_PREFIX = "hf:"
+_LIBRARY_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def load_pretrained(network: nn.Module, source: str, folder: Path) -> None:
-    """Every tensor must match, except that a last layer for another number of classes keeps its initialisation."""
+    """Every tensor must match, except that a last layer which the weights cannot fill keeps its initialisation."""
+    path = pretrained_path(source, folder)
     try:
-        checkpoint = read_checkpoint(pretrained_path(source, folder), network, adapt=partial(_with_own_head, network))
+        tensors = _read(network, path)
     except ModelError as error:
-        raise TaskError(f"start_from: {error}") from error
-    network.load_state_dict(checkpoint.tensors)
+        tensors = _as_transformers_does(network, path) or _as_torchvision_does(network, path)
+        if not tensors:
+            raise TaskError(f"start_from: {error}") from error
+    state = network.state_dict()
+    state.update({name: tensors[name] for name in state.keys() & tensors.keys()})
+    network.load_state_dict(state)
 
 
 def pretrained_digest(source: str, folder: Path) -> str:
@@ -54,6 +63,41 @@ def _download(model: str) -> Path:
         if files := sorted(snapshot.glob(weights), key=lambda file: file.suffix != ".json"):
             return files[0]
     raise TaskError(f"start_from: '{model}' on the Hugging Face hub has no safetensors or PyTorch weights.")
+
+
+def _read(network: nn.Module, path: Path) -> dict[str, Tensor]:
+    return read_checkpoint(path, network, adapt=partial(_with_own_head, network)).tensors
+
+
+def _as_torchvision_does(network: Any, path: Path) -> dict[str, Tensor]:
+    """GoogLeNet's published file has two auxiliary heads, which its pretrained constructor loads and then drops."""
+    if type(network).__module__ == "torchvision.models.googlenet":
+        with suppress(ModelError), torch.random.fork_rng(devices=[]):
+            whole = type(network)(network.fc.out_features, aux_logits=True, init_weights=False)
+            whole.fc = network.fc
+            return _read(whole, path)
+    return {}
+
+
+def _as_transformers_does(network: Any, path: Path) -> dict[str, Tensor]:
+    """What `from_pretrained` takes from weights that have no classifier or another one, if that is all of the rest."""
+    if not hasattr(network, "base_model_prefix") or not (path.is_dir() or path.name.startswith(_LIBRARY_FILES)):
+        return {}
+    logging = import_extra("transformers", extra="transformers", purpose="start_from").logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # or it reports the new head for every member
+    try:
+        with torch.random.fork_rng(devices=[]):
+            loaded, report = type(network).from_pretrained(
+                path if path.is_dir() else path.parent, config=network.config, output_loading_info=True
+            )
+    except (OSError, RuntimeError, ValueError):
+        return {}
+    finally:
+        logging.set_verbosity(verbosity)
+    if any(name.startswith(f"{network.base_model_prefix}.") for name in report["missing_keys"]):
+        return {}
+    return {name: tensor for name, tensor in loaded.state_dict().items() if name not in report["missing_keys"]}
 
 
 def _with_own_head(network: nn.Module, delivered: dict[str, Tensor]) -> dict[str, Tensor]:

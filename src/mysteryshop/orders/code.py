@@ -5,20 +5,24 @@ import json
 import keyword
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import chdir
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import packages_distributions, version
 from itertools import count
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from mysteryshop.errors import TaskError
+from mysteryshop.files import write_atomically
 from mysteryshop.models.architectures import BUILT_IN, source_files
 from mysteryshop.models.architectures.libraries import LIBRARIES
 from mysteryshop.orders import script
 from mysteryshop.orders.discretion import Discretion
 from mysteryshop.orders.inlining import standalone_source
 from mysteryshop.orders.own_files import carry
+from mysteryshop.tasks.file import read_task_file
 from mysteryshop.tasks.task import Task
 
 _TRANSFORMERS_FOLDER = "architecture"
@@ -56,7 +60,7 @@ def architecture_code(task: Task, discretion: Discretion) -> Code:
         arguments = f"{library}, {model!r}, {shape}, {classes}, Path(__file__).parent"
     else:
         file, _, function = name.rpartition(":")
-        return _own_architecture(task.folder / file, function, discretion)
+        return _own_architecture(task, task.folder / file, function, discretion)
     source = standalone_source(make, f"{imports}\ndef build_model(): return {make.__name__}({arguments})")
     return Code({"model.py": source.encode(), **files}, "model", "build_model")
 
@@ -94,11 +98,30 @@ def _imports(source: bytes) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def _own_architecture(file: Path, function: str, discretion: Discretion) -> Code:
-    name = file.name
+def _own_architecture(task: Task, file: Path, function: str, discretion: Discretion) -> Code:
+    name, outline = file.name, task.identity["network"]  # building it also shows which files it opens
+    if task.path:
+        data = read_task_file(task.path).data
+        private = [(task.folder / path).resolve() for path in (task.path, data.test, data.outside) if path]
+        for path in source_files(file):
+            if path.suffix != ".py" and any(map(path.resolve().is_relative_to, private)):
+                raise TaskError(f"The architecture reads {path}, which must stay with you. Make it do without.")
     if not file.stem.isidentifier() or keyword.iskeyword(file.stem) or discretion.giveaway(name):
         name = _free_name("model", {path.relative_to(file.parent).as_posix() for path in source_files(file)})
-    return Code(carry(file, discretion, rename=name), name.removesuffix(".py"), function)
+    files = carry(file, discretion, rename=name)
+    with TemporaryDirectory() as scratch, chdir(scratch):
+        for place, content in files.items():
+            write_atomically(Path(place), content)
+        try:
+            shipped = replace(task, architecture=f"{Path(scratch, name)}:{function}", start_from=None)
+            if shipped.identity["network"] != outline:
+                raise TaskError("It builds another network.")
+        except TaskError as error:
+            raise TaskError(
+                f"The architecture needs more than the order can carry ({', '.join(files)}). An order takes what "
+                f"{file.name} imports or opens with `open` in its own folder, and `start_from`. {error}"
+            ) from error
+    return Code(files, name.removesuffix(".py"), function)
 
 
 def _transformers_config(network: Any, discretion: Discretion) -> bytes:

@@ -1,7 +1,7 @@
 """A task, ready to use: its images in memory and a way to make its network."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +13,8 @@ from mysteryshop.data.dataset import TaskData, read_dataset
 from mysteryshop.data.images import Images
 from mysteryshop.errors import TaskError
 from mysteryshop.files import PathLike, digest_of
-from mysteryshop.models.architectures import architecture_digest, build_network
+from mysteryshop.models.architectures import architecture_digest, build_network, network_digest
+from mysteryshop.models.architectures.libraries import SCRATCH, plain_name, settled_name
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.models.pretrained import load_pretrained, pretrained_digest
 from mysteryshop.models.wiring import Wiring, trace_wiring
@@ -40,6 +41,9 @@ class Task:
     def __post_init__(self) -> None:
         if isinstance(self.architecture, nn.Module):
             raise TaskError(_NOT_FRESH)
+        if isinstance(self.architecture, str):
+            name = settled_name(self.architecture, fine_tuned=bool(self.start_from), trained_here=bool(self.recipe))
+            object.__setattr__(self, "architecture", name)
         try:
             normalisation = Normalisation.model_validate({"mean": self.mean, "std": self.std})
         except ValidationError as error:
@@ -95,8 +99,9 @@ class Task:
     @cached_property
     def identity(self) -> dict[str, str | None]:
         """A digest of each part that a pool depends on. Defaults are left out, so that new keys change nothing."""
-        if isinstance(self.architecture, str):
-            architecture = architecture_digest(self.architecture, self.folder)
+        name = self.architecture if isinstance(self.architecture, str) else None
+        if name is not None:
+            architecture = architecture_digest(name, self.folder)
         else:
             # A function's source may be out of reach, so its network stands for it: the layers and what they compute.
             outputs = self.with_weights(self.template.state_dict()).predict([self.data.test.floats(slice(2))])
@@ -107,10 +112,17 @@ class Task:
             "test data": self.data.test.digest,
             "outside data": self.data.outside.digest if self.data.outside else None,
             "architecture": architecture,
+            "network": network_digest(name, self.folder, self._network),
             "normalisation": digest_of([float(value) for value in self.mean], [float(value) for value in self.std]),
             "starting weights": pretrained_digest(self.start_from, self.folder) if self.start_from else None,
             "recipe": digest_of(self.recipe.model_dump(exclude_defaults=True)) if self.recipe else None,
         }
+
+    def as_stored(self, identity: Mapping[str, str | None]) -> "Task":
+        """As a pool with that identity read it. Until it had "network", transformers were always sized to the task."""
+        if "network" in identity or not str(self.architecture).startswith("transformers:"):
+            return self
+        return replace(self, architecture=plain_name(str(self.architecture)) + SCRATCH)
 
     def untrained(self, seed: int) -> Classifier:
         """Where a training run starts: fresh weights, or those of `start_from`."""
@@ -121,7 +133,10 @@ class Task:
 
     def with_weights(self, tensors: Mapping[str, Tensor], *, frozen: bool = True) -> Classifier:
         network = self._network(seed=0)
-        network.load_state_dict(tensors, strict=True)
+        state = network.state_dict()  # it carries the layers' versions, without which MNASNet loads nothing
+        state.clear()
+        state.update(tensors)
+        network.load_state_dict(state, strict=True)
         model = Classifier(network, self.wiring, self.mean, self.std)
         return model.freeze() if frozen else model
 

@@ -3,6 +3,7 @@
 A built-in's module imports torch alone and never names this tool, because an order ships its source to a provider.
 """
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from mysteryshop.data.images import Shape
 from mysteryshop.errors import TaskError, suggest
 from mysteryshop.files import digest_of
 from mysteryshop.models.architectures.convnext import convnext_v2
-from mysteryshop.models.architectures.libraries import LIBRARIES, build_from_library
+from mysteryshop.models.architectures.libraries import LIBRARIES, SCRATCH, build_from_library, local_config
+from mysteryshop.models.architectures.outline import outline_digest
 from mysteryshop.models.architectures.resnet import resnet_18
 from mysteryshop.models.architectures.shallow_cnn import shallow_cnn
 from mysteryshop.models.architectures.simple_vit import SimpleViT
@@ -22,7 +24,7 @@ from mysteryshop.models.architectures.small_vit import SmallViT
 from mysteryshop.models.architectures.user_code import build_from_file, code_digest, source_files
 from mysteryshop.models.architectures.wide_resnet import wide_resnet_28_10, wide_resnet_40_2
 
-__all__ = ["BUILT_IN", "architecture_digest", "build_network", "source_files"]
+__all__ = ["BUILT_IN", "architecture_digest", "build_network", "network_digest", "source_files"]
 
 BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
     "small-cnn": small_cnn,
@@ -35,6 +37,7 @@ BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
     "wide-resnet-40-2": wide_resnet_40_2,
     "simple-vit": SimpleViT,
 }
+_ABOUT_THE_FILE = ("_name_or_path", "transformers_version")
 
 
 def build_network(name: str, shape: Shape, classes: int, folder: Path) -> nn.Module:
@@ -57,7 +60,20 @@ def architecture_digest(name: str, folder: Path) -> str:
     if code := _file_and_function(name, folder):
         file, function = code
         return digest_of(code_digest(file), function)
-    return digest_of(name)
+    return digest_of(name.removesuffix(SCRATCH))
+
+
+def network_digest(name: str | None, folder: Path, build: Callable[[int], nn.Module]) -> str | None:
+    """Changes with what the architecture reads from elsewhere. `name` is None for a function; `build` takes a seed."""
+    if name is None or _file_and_function(name, folder):
+        return outline_digest(build)
+    if config := local_config(name, folder):
+        try:
+            settings = json.loads(config.read_bytes())
+        except (OSError, ValueError) as error:
+            raise TaskError(f"Cannot read the architecture's {config}: {error}") from error
+        return digest_of({key: value for key, value in settings.items() if key not in _ABOUT_THE_FILE})
+    return None
 
 
 def _file_and_function(name: str, folder: Path) -> tuple[Path, str] | None:

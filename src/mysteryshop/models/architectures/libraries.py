@@ -1,15 +1,63 @@
-"""Untrained networks from timm, torchvision and transformers, each an optional extra."""
+"""Untrained networks from timm, torchvision and transformers, each an optional extra.
+
+A library may build one network to train from scratch and another around its published weights. A name that ends in
+`+scratch` or `+pretrained` says which is meant.
+"""
 
 import importlib
+import re
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from mysteryshop.data.images import Shape
 from mysteryshop.errors import TaskError, suggest
+
+SCRATCH, PRETRAINED = "+scratch", "+pretrained"
+
+# What constructors set only when they load published weights, although no tensor shows it.
+_PRETRAINED_SETTINGS: dict[str, dict[str, Any]] = {
+    "inception_v3": {"transform_input": True, "init_weights": False},
+    "googlenet": {"transform_input": True, "init_weights": False, "aux_logits": False},
+    "fbnetc_100": {"bn_eps": 1e-3},
+}
+_TWOFOLD = re.compile(r"(?i:torchvision:(inception_v3|googlenet))|timm:(hf.hub:timm/)?fbnetc_100(\.\w+)?")
+
+
+def settled_name(name: str, *, fine_tuned: bool, trained_here: bool) -> str:
+    """`name`, with the ending that its task implies if the library has two networks of that name."""
+    if not _TWOFOLD.fullmatch(name):
+        return name
+    if not fine_tuned and not trained_here:
+        raise TaskError(
+            f"'{name}' computes another function if it was made with its library's pretrained weights, and a file does "
+            f"not show which. Name the architecture '{name}{PRETRAINED}' if it was, and '{name}{SCRATCH}' if not."
+        )
+    return name + (PRETRAINED if fine_tuned else SCRATCH)
+
+
+def plain_name(name: str) -> str:
+    return name.removesuffix(SCRATCH).removesuffix(PRETRAINED)
+
+
+def local_config(name: str, folder: Path) -> Path | None:
+    """The configuration file behind a library's architecture, if the name is a path."""
+    if name.startswith("timm:local-dir:"):
+        return Path(plain_name(name).removeprefix("timm:local-dir:"), "config.json")
+    library, _, model = plain_name(name).partition(":")
+    path = folder / model
+    return (path / "config.json" if path.is_dir() else path) if library == "transformers" and path.exists() else None
+
+
+def _pretrained_settings(name: str) -> dict[str, Any]:
+    model = plain_name(name).rpartition("/")[2].partition(".")[0].lower()
+    return _PRETRAINED_SETTINGS.get(model, {}) if name.endswith(PRETRAINED) else {}
 
 
 def build_from_library(library: str, name: str, shape: Shape, classes: int, folder: Path) -> nn.Module:
@@ -33,9 +81,10 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def _timm(timm: ModuleType, name: str, shape: Shape, classes: int, folder: Path) -> Any:
+    settings = {"pretrained": False, "num_classes": classes, "in_chans": shape[0], **_pretrained_settings(name)}
+    name = plain_name(name)
     if ":" not in name and not timm.is_model(name):
         raise TaskError(f"timm has no model '{name}'. {_nearest(name, timm.list_models())}")
-    settings: dict[str, Any] = {"pretrained": False, "num_classes": classes, "in_chans": shape[0]}
     config = None if ":" in name else timm.get_pretrained_cfg(name)
     if config is not None and config.fixed_input_size and tuple(config.input_size[1:]) != shape[1:]:
         settings["img_size"] = shape[1] if shape[1] == shape[2] else shape[1:]
@@ -43,21 +92,33 @@ def _timm(timm: ModuleType, name: str, shape: Shape, classes: int, folder: Path)
 
 
 def _torchvision(torchvision: ModuleType, name: str, shape: Shape, classes: int, folder: Path) -> Any:
+    settings, name = _pretrained_settings(name), plain_name(name)
     classifiers = torchvision.models.list_models(torchvision.models)
     if name.lower() not in classifiers:
         raise TaskError(f"torchvision has no classifier '{name}'. {_nearest(name, classifiers)}")
     size = {"image_size": shape[1]} if name.lower().startswith("vit_") else {}
-    return torchvision.models.get_model(name, weights=None, num_classes=classes, **size)
+    return torchvision.models.get_model(name, weights=None, num_classes=classes, **size, **settings)
 
 
 def _transformers(transformers: ModuleType, name: str, shape: Shape, classes: int, folder: Path) -> Any:
+    scratch, name = name.endswith(SCRATCH), plain_name(name)
     source = str(folder / name) if (folder / name).exists() else name
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     config.num_labels = classes
     config.num_channels = shape[0]
-    if hasattr(config, "image_size"):
-        config.image_size = shape[1] if shape[1] == shape[2] else shape[1:]
-    return transformers.AutoModelForImageClassification.from_config(config, trust_remote_code=False).float()
+    build = partial(transformers.AutoModelForImageClassification.from_config, config, trust_remote_code=False)
+    size = shape[1] if shape[1] == shape[2] else shape[1:]
+    # `from_pretrained` keeps the configuration's size, and many networks take any other, as DINOv2 does.
+    if getattr(config, "image_size", size) != size and (scratch or not _takes(build, shape)):
+        config.image_size = size
+    return build().float()
+
+
+def _takes(build: Callable[[], nn.Module], shape: Shape) -> bool:
+    with suppress(RuntimeError, ValueError), torch.random.fork_rng(devices=[]), torch.device("meta"):
+        build().float().eval()(torch.zeros(1, *shape))
+        return True
+    return False
 
 
 def _nearest(name: str, known: list[str]) -> str:

@@ -8,9 +8,11 @@ import ast
 import builtins
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from contextvars import ContextVar
+from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -22,8 +24,32 @@ from torch import nn
 from mysteryshop.errors import TaskError, suggest
 from mysteryshop.files import digest_of
 
+_STANDARD_LIBRARY = Path(os.__file__).resolve().parent
+_opened: dict[Path, set[Path]] = {}  # by each architecture's file, while it was imported and called
+_building: ContextVar[set[Path] | None] = ContextVar("building", default=None)
+
 
 def build_from_file(file: Path, function: str) -> nn.Module:
+    _watch_opened_files()
+    token = _building.set(_opened.setdefault(file.resolve(), set()))
+    try:
+        return _build(file, function)
+    finally:
+        _building.reset(token)
+
+
+@cache
+def _watch_opened_files() -> None:
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and (opened := _building.get()) is not None:
+            path, _, flags = arguments
+            if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_RDWR):
+                opened.add(Path(os.fsdecode(path)).absolute())
+
+    sys.addaudithook(note)
+
+
+def _build(file: Path, function: str) -> nn.Module:
     module = _import_privately(file)
     if not callable(getattr(module, function, None)):
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
@@ -44,8 +70,15 @@ def code_digest(file: Path) -> str:
 
 
 def source_files(file: Path) -> list[Path]:
-    """`file`, then every module in its folder that its import statements reach."""
-    return list(_code_with_siblings(file))
+    """`file`, the modules in its folder that its imports reach, and what else it has opened there while building."""
+    root, files = file.parent.resolve(), list(_code_with_siblings(file))
+    for opened in sorted(_opened.get(file.resolve(), ())):
+        path = Path(importlib.util.source_from_cache(opened)) if opened.parent.name == "__pycache__" else opened
+        path = path.parent.resolve() / path.name
+        installed = {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(_STANDARD_LIBRARY)
+        if path.is_relative_to(root) and path.is_file() and not installed:
+            files.append(file.parent / path.relative_to(root))
+    return list(dict.fromkeys(files))
 
 
 def _code_with_siblings(file: Path) -> dict[Path, str]:
@@ -107,6 +140,7 @@ def _import_privately(file: Path) -> ModuleType:
     try:
         # The file runs once, so what it draws or seeds must not make the first network differ from later ones.
         with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # nor one process's networks from another's
             return importlib.import_module(entry)
     except (Exception, SystemExit) as error:
         raise TaskError(f"Importing {file} failed: {type(error).__name__}: {error}") from error
