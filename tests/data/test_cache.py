@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from data.samples import names_of, noise, read, write_folder, write_parquet
 
@@ -78,12 +80,32 @@ def test_writing_to_the_pixels_leaves_the_cache_alone(folder):
     np.testing.assert_array_equal(read(folder).test.pixels, PIXELS)
 
 
-@pytest.mark.parametrize("kept", [0, 5, -1, -300])
-def test_a_truncated_entry_is_made_again(folder, kept):
-    digest = read(folder).test.digest
-    for entry in cache_folder().rglob("entry"):
-        entry.write_bytes(entry.read_bytes()[:kept])
-    assert read(folder).test.digest == digest
+@pytest.mark.parametrize("name", ["pixels.npy", "record.json"])
+def test_a_damaged_entry_is_made_again(folder, name):
+    read(folder)
+    files = list(cache_folder().rglob(name))
+    assert files
+    for file in files:
+        whole = file.read_bytes()
+        places = [*range(0, 128, 3), len(whole) // 2, len(whole) - 1]
+        flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in places if at < len(whole)]
+        for damaged in (b"", whole[:-1], *flipped):
+            file.write_bytes(damaged)
+            images = read(folder).test
+            assert (names_of(images), images.margin) == (list("aabb"), 0)
+            np.testing.assert_array_equal(images.pixels, PIXELS)
+
+
+@pytest.mark.parametrize("source", ["a.parquet", "struct.parquet", "a.csv"])
+def test_a_change_to_an_image_that_a_table_points_to_is_noticed(folder, source):
+    paths = ["test/a/000.png", "test/b/002.png"]
+    pq.write_table(pa.table({"image": paths, "label": [0, 1]}), folder / "a.parquet")
+    cells = [{"bytes": None, "path": path} for path in paths]
+    pq.write_table(pa.table({"image": cells, "label": [0, 1]}), folder / "struct.parquet")
+    (folder / "a.csv").write_text(f"image,label\n{paths[0]},0\n{paths[1]},1\n")
+    np.testing.assert_array_equal(read(folder, source).test.pixels, PIXELS[[0, 2]])
+    write_folder(folder / "test", 255 - PIXELS, "aabb")
+    np.testing.assert_array_equal(read(folder, source).test.pixels, 255 - PIXELS[[0, 2]])
 
 
 def test_readers_at_the_same_time_decode_once(folder, monkeypatch):
@@ -117,12 +139,12 @@ def test_decoding_holds_few_images_at_a_time(folder):
 
 
 def test_an_entry_larger_than_memory_is_mapped_read_only(folder, monkeypatch):
-    memmap = np.memmap
+    load = np.load
 
-    def without_spare_memory(path, dtype, mode):
-        if mode == "c":
+    def without_spare_memory(path, mmap_mode):
+        if mmap_mode == "c":
             raise OSError(errno.ENOMEM, "Cannot allocate memory")
-        return memmap(path, dtype, mode)
+        return load(path, mmap_mode)
 
-    monkeypatch.setattr(np, "memmap", without_spare_memory)
+    monkeypatch.setattr(np, "load", without_spare_memory)
     np.testing.assert_array_equal(read(folder).test.pixels, PIXELS)

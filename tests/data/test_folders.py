@@ -46,6 +46,43 @@ def test_each_kind_of_file_gives_what_a_viewer_shows(tmp_path, name, image, show
     np.testing.assert_allclose(pixels, np.broadcast_to(shown, (1, 8, 8, 3)), atol=2 if "jpg" in name.lower() else 0)
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "bits"),
+    [
+        ("png", "u2", 8),
+        ("png", "u2", 10),
+        ("png", "u2", 12),
+        ("tif", "u2", 12),
+        ("tif", "i4", 12),
+        ("tif", "i4", 24),
+        ("npz", "u2", 12),
+    ],
+)
+def test_values_of_any_depth_get_their_full_range_on_one_scale(tmp_path, name, dtype, bits):
+    for split, shares in (("train", [1, 0.4]), ("test", [0.2, 0.2])):
+        values = (np.multiply.outer(shares, np.ones((8, 8))) * (2**bits - 1)).round().astype(dtype)
+        np.savez(tmp_path / f"{split}.npz", x=values, y=[0, 1])
+        for label, picture in enumerate(values if name != "npz" else []):
+            (tmp_path / f"{split}.{name}/{label}").mkdir(parents=True)
+            Image.fromarray(picture).save(tmp_path / f"{split}.{name}/{label}/scan.{name}")
+    data = read(tmp_path, f"test.{name}", train=f"train.{name}")
+    assert (data.train.pixels[:, 0, 0, 0].tolist(), data.test.pixels[:, 0, 0, 0].tolist()) == ([255, 102], [51, 51])
+
+
+def test_twelve_bits_of_colour_and_negative_values_are_refused(tmp_path):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    header, row = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), struct.pack(">BHHH", 0, 4000, 2000, 100)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(row), b"IEND")
+    write(tmp_path / "test/a/raw.png", b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))
+    with pytest.raises(DataError, match=r"raw\.png has 16-bit colour"):
+        read(tmp_path)
+    write(tmp_path / "ct/a/slice.tif", encode(np.array([[[-1000], [3000]]], "i4"), format="TIFF"))
+    with pytest.raises(DataError, match=r"slice\.tif: pixel values run from -1"):
+        read(tmp_path, "ct")
+
+
 @pytest.mark.parametrize("kind", ["jpeg", "png", "tiff"])
 def test_exif_rotation_is_applied(tmp_path, kind):
     upright = np.zeros((32, 16, 3), np.uint8)

@@ -53,6 +53,40 @@ def test_shards_are_read_in_order_and_by_split(tmp_path):
         assert (data.classes, names_of(data.train), names_of(data.test)) == (("b", "c"), ["c", "b"], ["c"])
 
 
+@pytest.mark.parametrize(
+    "shard",
+    ["data/{}-0000{}-of-00002", "default/{}/000{}", "{}/part-{}-af01.snappy", "cifar10_{}_part{}", "{0}/{0}{1}"],
+)
+def test_look_alike_splits_stay_apart(tmp_path, shard):
+    for seed, split in enumerate(["train", "test", "test_corrupted", "train_extra"]):
+        for number, picture in enumerate(noise(2, seed=seed)):
+            write_parquet(tmp_path / f"repo/{shard.format(split, number)}.parquet", [picture], label=[number])
+    if shard.startswith("cifar"):  # neither has the usual name
+        with pytest.raises(DataError, match="Any of cifar10_test, cifar10_test_corrupted"):
+            read(tmp_path, "repo")
+        return
+    data = read(tmp_path, "repo", train="repo")
+    np.testing.assert_array_equal(data.train.pixels, noise(2, seed=0))
+    np.testing.assert_array_equal(data.test.pixels, noise(2, seed=1))
+
+
+def test_configs_are_never_merged(tmp_path):
+    for name in ("full/train", "full/validation", "cropped/train", "cropped/test"):
+        write_parquet(tmp_path / f"repo/{name}-00000-of-00001.parquet", noise(2), label=[0, 1])
+    with pytest.raises(DataError, match=r"several configs \(cropped, full\)"):
+        read(tmp_path, "repo")
+    assert len(read(tmp_path, "repo/full").test) == 2
+
+
+@pytest.mark.parametrize("columns", [{"label": [-1, -1]}, {"label": [None, None]}, {"id": [7, 8]}])
+def test_a_test_split_without_labels_gives_way_to_the_validation_split(tmp_path, columns):
+    write_parquet(tmp_path / "repo/test.parquet", noise(2), **columns)
+    with pytest.raises(DataError, match="label"):
+        read(tmp_path, "repo")
+    write_parquet(tmp_path / "repo/validation.parquet", noise(3), label=[0, 1, 1])
+    assert read(tmp_path, "repo").test.labels.tolist() == [0, 1, 1]
+
+
 def test_shards_must_agree_on_class_names(tmp_path):
     write_parquet(tmp_path / "test/0.parquet", noise(1), names={"label": PETS}, label=[0])
     write_parquet(tmp_path / "test/1.parquet", noise(1), names={"label": PETS[::-1]}, label=[0])

@@ -30,7 +30,7 @@ class Scale:
                 raise DataError(f"{source}: pixels must be numbers, not {array.dtype}.")
             low, high = np.minimum(low, float(array.min())), np.maximum(high, float(array.max()))
             sixteen_bits = array.dtype.kind == "u" and array.dtype.itemsize == 2
-        scale = cls(65535 if sixteen_bits and high > 255 else 255 if high >= _DARKEST_BYTES else 1)
+        scale = cls(deep_white(high) if sixteen_bits and high > 255 else 255 if high >= _DARKEST_BYTES else 1)
         scale._check(low, high, source)
         return scale
 
@@ -45,9 +45,16 @@ class Scale:
     def _check(self, low: float, high: float, source: str) -> None:
         if not (low >= -_SLACK * self.white and high <= (1 + _SLACK) * self.white):  # NaN fails too
             raise DataError(
-                f"{source}: pixel values run from {low:.3g} to {high:.3g}, so they are neither in [0, 1] nor 0–255. "
+                f"{source}: pixel values run from {low:.3g} to {high:.3g}, so they are neither in [0, 1] nor "
+                f"0–{max(255, self.white)}. "
                 "Give the images as they were before any normalisation, and set 'mean' and 'std' for the model."
             )
+
+
+def deep_white(peak: float) -> int:
+    """The value of white in images of more than 8 bits, whose sensor may have filled only the lower ones."""
+    bits = int(peak).bit_length()
+    return (1 << (16 if 14 <= bits <= 16 else max(8, bits + bits % 2))) - 1
 
 
 def channel_axis(shape: tuple[int, ...], source: str) -> int | None:
@@ -77,4 +84,6 @@ def array_split(images: Callable[[], Iterator[NDArray[Any]]], shape: tuple[int, 
     if shape[0] != len(labels):
         raise DataError(f"{labels.source} has {shape[0]} images but {len(labels)} labels.")
     scale = Scale.of(images(), labels.source)
+    if scale.white > 255:  # scaled when decoded, by a depth that the splits share
+        return Split(labels, lambda: (channels_last(image, axis) for image in images()))
     return Split(labels, lambda: (channels_last(scale.to_bytes(image, labels.source), axis) for image in images()))

@@ -1,8 +1,4 @@
-"""Decoded images on disk, mapped into memory.
-
-An entry is one file: the pixels, the labels, a JSON record, and that record's length in eight bytes. The record comes
-last because it holds the digest, which is known only once everything has been decoded.
-"""
+"""Decoded images on disk, mapped into memory. An entry is a folder: `pixels.npy`, and the rest in `record.json`."""
 
 import atexit
 import errno
@@ -13,24 +9,28 @@ import shutil
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
-from mysteryshop.data.images import Images, Shape, content_digest, with_margin
+from mysteryshop.data.images import Images, Shape, with_margin
 from mysteryshop.errors import DataError
-from mysteryshop.files import PARTIAL_SUFFIX, atomic_path, digest_of
+from mysteryshop.files import PARTIAL_SUFFIX, atomic_path, digest_of, write_atomically
 from mysteryshop.progress import console
 
-_VERSION = 1  # raise it when the same source would decode to other pixels, labels or classes
+_VERSION = 2  # raise it when the same source would decode to other pixels, labels or classes
 _SECOND = 10**9
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ class Decoding:
 
 @dataclass(frozen=True, eq=False)
 class MappedImages(Images):
-    """Pickles as the name of its file, so workers share the pages. A selection has no file, and pickles by value."""
+    """Pickles as the name of its entry, so workers share the pages. A selection has none, and pickles by value."""
 
-    file: Path | None = field(default=None, init=False)
+    entry: Path | None = field(default=None, init=False)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        return (map_images, (self.file,)) if self.file else super().__reduce_ex__(protocol)
+        return (_map_images, (self.entry,)) if self.entry else super().__reduce_ex__(protocol)
 
 
 def cache_folder() -> Path:
@@ -70,91 +70,87 @@ def stamp_files(files: Iterable[str | Path]) -> str:
     tick = _SECOND // 50 if newest % _SECOND else 2 * _SECOND
     if 0 <= (age := time.time_ns() - newest) < tick:
         time.sleep((tick - age) / _SECOND)
-    return digest_of([(name, state.st_size, state.st_mtime_ns, state.st_ctime_ns) for name, state in states])
+    return digest_of([(name, one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for name, one in states])
 
 
 def cached_json(key: object, compute: Callable[[], object]) -> Any:
-    def write(path: Path) -> None:
-        path.write_text(json.dumps(compute()))
-
-    return _entry(key, lambda path: json.loads(path.read_bytes()), write)
+    return _entry(key, _read_record, lambda entry: _write_record(entry, compute()))
 
 
 def cached_images(key: object, decode: Callable[[], Decoding]) -> Images:
-    images: Images = _entry(key, map_images, lambda path: _write_images(decode(), path))
-    return images
+    def read(entry: Path) -> Images:
+        images = _map_images(entry)
+        if vars(images).pop("digest") != images.digest:  # which is now computed from the pixels as they are
+            raise ValueError("The pixels are damaged.")
+        return images
+
+    return _entry(key, read, lambda entry: _write_images(entry, decode()))
 
 
-def map_images(path: Path) -> MappedImages:
+def _read_record(entry: Path) -> Any:
+    record, digest = json.loads((entry / "record.json").read_bytes())
+    if digest_of(record) != digest:
+        raise ValueError("The record is damaged.")
+    return record
+
+
+def _write_record(entry: Path, record: object) -> Any:
+    write_atomically(entry / "record.json", json.dumps([record, digest_of(record)]))
+    return _read_record(entry)
+
+
+def _map_images(entry: Path, record: dict[str, Any] | None = None) -> MappedImages:
+    record = record or _read_record(entry)
     try:
-        content = np.memmap(path, np.uint8, mode="c")  # a stray write then harms neither the file nor the process
+        content = np.load(entry / "pixels.npy", mmap_mode="c")  # a stray write then harms neither file nor process
     except OSError as error:
         if error.errno != errno.ENOMEM:  # the system grants no more copy-on-write pages than it has memory
             raise
-        content = np.memmap(path, np.uint8, mode="r")
-    length = int.from_bytes(content[-8:].tobytes(), "little")
-    record = json.loads(content[-8 - min(length, 2**26) : -8].tobytes())
-    end = math.prod(record["dimensions"])
-    labels = np.frombuffer(content[end : -8 - length], np.int64).reshape(record["dimensions"][0]).copy()
+        content = np.load(entry / "pixels.npy", mmap_mode="r")
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors
-        pixels = torch.from_numpy(content[:end].reshape(record["dimensions"]))
-    images = MappedImages(pixels, torch.from_numpy(labels), tuple(record["classes"]), record.get("margin", 0))
-    vars(images).update(file=path, digest=record["digest"])
+        pixels = torch.from_numpy(content)
+    images = MappedImages(pixels, torch.tensor(record["labels"]), tuple(record["classes"]), record["margin"])
+    vars(images).update(entry=entry, digest=record.get("digest") or images.digest)
     return images
 
 
-def _write_images(decoding: Decoding, path: Path) -> None:
+def _write_images(entry: Path, decoding: Decoding) -> Images:
     channels, height, width = with_margin(decoding.shape, decoding.margin)
-    dimensions = [len(decoding.labels), height, width, channels]
-    needed, free = math.prod(dimensions), shutil.disk_usage(path.parent).free
+    dimensions = (len(decoding.labels), height, width, channels)
+    needed, free = math.prod(dimensions), shutil.disk_usage(entry).free
     if needed > free:
         raise DataError(
-            f"{dimensions[0]:,} images of {height}×{width} need {needed / 1e9:.1f} GB in {path.parent}, which has "
+            f"{dimensions[0]:,} images of {height}×{width} need {needed / 1e9:.1f} GB in {entry}, which has "
             f"{free / 1e9:.1f} GB free. Set a smaller 'size', or set MYSTERYSHOP_CACHE to another folder."
         )
-    with path.open("wb") as file:
-
-        def written() -> Iterator[memoryview]:
-            for part in (decoding.pictures, [decoding.labels]):
-                for array in part:
-                    block = np.ascontiguousarray(array).data
-                    file.write(block)
-                    yield block
-
-        digest = content_digest(written(), decoding.shape, decoding.classes)
-        fields = {"dimensions": dimensions, "classes": decoding.classes, "digest": digest, "margin": decoding.margin}
-        record = json.dumps(fields).encode()
-        file.write(record + len(record).to_bytes(8, "little"))
+    with atomic_path(entry / "pixels.npy") as scratch, scratch.open("wb") as file:
+        npy.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": dimensions})
+        file.writelines(picture.tobytes() for picture in decoding.pictures)
+    record = {"labels": decoding.labels.tolist(), "classes": decoding.classes, "margin": decoding.margin}
+    images = _map_images(entry, record)
+    _write_record(entry, record | {"digest": images.digest})  # last, because it marks the entry as complete
+    return images
 
 
-def _entry(key: object, read: Callable[[Path], Any], write: Callable[[Path], None]) -> Any:
-    name = Path("data", digest_of(_VERSION, key), "entry")
-    path = cache_folder() / name
-    if (found := _try_reading(path, read)) is not None:
-        return found
+def _entry(key: object, read: Callable[[Path], T], write: Callable[[Path], T]) -> T:
+    name = Path("data", digest_of(_VERSION, key))
+    entry = cache_folder() / name
+    with suppress(Exception):  # absent, or damaged in any of the ways that JSON and NumPy report: it is made again
+        return read(entry)
     from filelock import FileLock
 
-    if not _make_writable(path.parent):
-        path = _temporary_cache(cache_folder()) / name
-        path.parent.mkdir(parents=True, exist_ok=True)
+    if not _make_writable(entry):
+        entry = _temporary_cache(cache_folder()) / name
+        entry.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(path.with_name("lock")):  # of several processes, one decodes and the others wait for it
-            if (found := _try_reading(path, read)) is not None:
-                return found
-            for abandoned in path.parent.glob(f".*{PARTIAL_SUFFIX}"):
+        with FileLock(entry / "lock"):  # of several processes, one decodes and the others wait for it
+            with suppress(Exception):
+                return read(entry)
+            for abandoned in entry.glob(f".*{PARTIAL_SUFFIX}"):
                 abandoned.unlink()
-            with atomic_path(path) as scratch:
-                write(scratch)
-            return read(path)
+            return write(entry)
     except OSError as error:
-        raise DataError(f"Cannot write to {path.parent}: {error}. Set MYSTERYSHOP_CACHE to another folder.") from error
-
-
-def _try_reading(path: Path, read: Callable[[Path], Any]) -> Any:
-    try:
-        return read(path)
-    except (OSError, ValueError):  # absent or damaged: either way it is made again
-        return None
+        raise DataError(f"Cannot write to {entry}: {error}. Set MYSTERYSHOP_CACHE to another folder.") from error
 
 
 def _make_writable(folder: Path) -> bool:

@@ -14,13 +14,21 @@ from mysteryshop.errors import DataError, suggest
 MAX_CLASSES = 100_000
 
 
+class Unlabelled(DataError):
+    """A split has no labels at all, as a contest's test images have none, so another may serve in its place."""
+
+
 @dataclass(frozen=True)
 class Labels:
-    """One split's labels. `values` index `names`, or are bare numbers when the source names no classes."""
+    """One split's labels. `values` index `names`, or are bare numbers when the source names no classes.
+
+    With `codes`, such numbers need not count from 0: people number classes from 1, or by a catalogue.
+    """
 
     source: str
     values: NDArray[np.int64]
     names: tuple[str, ...] | None
+    codes: bool = False
 
     def __len__(self) -> int:
         return len(self.values)
@@ -43,6 +51,8 @@ def parse_labels(column: NDArray[Any] | Sequence[object], source: str, names: Se
         raise DataError(f"{source}: each image needs exactly one label, but the labels differ in length.") from None
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
+    if all(value in (None, -1, "") for value in values.flat):
+        raise Unlabelled(f"{source} has no labels: each is blank or -1.")
     if values.ndim == 1 and values.dtype.kind in "US":
         text = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
         found, values = np.unique(text, return_inverse=True)
@@ -81,6 +91,8 @@ class ClassList:
                 )
             return labels.values
         positions = {name: position for position, name in enumerate(_composed(self.names))}
+        if labels.names is None:
+            positions = {_unpadded(name): position for name, position in positions.items()} | positions
         table = np.zeros(used[-1] + 1, np.int64)
         for value in used:
             name = labels.name(value)
@@ -94,8 +106,9 @@ class ClassList:
 
 def shared_classes(splits: Sequence[Labels], given: tuple[str, ...] | None) -> ClassList:
     numbers = {value for labels in splits if labels.names is None for value in labels.used}
-    names = given or _merge(splits) or tuple(map(str, range(max(numbers) + 1)))
-    return ClassList(names, numbers_are_names=set(map(str, numbers)) <= set(names))
+    codes = any(labels.codes for labels in splits) and (0 not in numbers or max(numbers) >= 2 * len(numbers))
+    names = given or _merge(splits) or tuple(map(str, sorted(numbers) if codes else range(max(numbers) + 1)))
+    return ClassList(names, numbers_are_names=set(map(str, numbers)) <= set(map(_unpadded, names)))
 
 
 def groups_in(labels: Labels) -> ClassList:
@@ -115,6 +128,11 @@ def _merge(splits: Sequence[Labels]) -> tuple[str, ...]:
     if any(list(names) != sorted(names) for names in lists):
         raise DataError(f"{sources} list different classes. Set 'classes' to the order of the network's outputs.")
     return tuple(sorted(every))
+
+
+def _unpadded(name: str) -> str:
+    """A table's label 7 means the folder 00007."""
+    return name.lstrip("0") or "0"
 
 
 def _composed(names: Iterable[str]) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -108,48 +109,49 @@ def assemble(
 ) -> TaskData:
     sources = [test] if train is None else [train, test]
     stamps = [source.stamp for source in sources]
-    if all(stamps):
-        key = [stamps, settings.classes, settings.height_and_width, settings.channels]
-        names, numbers_are_names, dimensions = cached_json(key, lambda: _survey(sources, settings))
-    else:
-        names, numbers_are_names, dimensions = _survey(sources, settings)
+    key, survey = (
+        [stamps, settings.classes, settings.height_and_width, settings.channels],
+        partial(_survey, sources, settings),
+    )
+    names, numbers_are_names, dimensions, white = cached_json(key, survey) if all(stamps) else survey()
     classes = ClassList(tuple(names), numbers_are_names)
     # The survey has not seen the extra images, whose bare labels are indices unless the classes are called by numbers.
     extra_classes = ClassList(classes.names, numbers_are_names and all(map(str.isdigit, names)))
-    shape: Shape = tuple(dimensions)
+    shape = dimensions[0], dimensions[1], dimensions[2]
     return TaskData(
-        None if train is None else _images(train, classes, shape, settings),
-        _images(test, classes, shape, settings),
+        None if train is None else _images(train, classes, shape, settings, white),
+        _images(test, classes, shape, settings, white),
         None if outside is None else _images(outside, None, shape, settings),
         None if extra is None else _images(extra, extra_classes, shape, settings),
     )
 
 
-def _survey(sources: Sequence[Source], settings: ImageSettings) -> tuple[tuple[str, ...], bool, Shape]:
-    """The class list and the shape that the splits will share."""
-    from mysteryshop.data.decoding import common_channels, common_size
+def _survey(sources: Sequence[Source], settings: ImageSettings) -> tuple[tuple[str, ...], bool, Shape, int]:
+    """The class list, the shape and the value of white that the splits will share."""
+    from mysteryshop.data.decoding import common_channels, common_size, common_white
 
     classes = shared_classes([source.split.labels for source in sources], settings.classes)
     for source in sources:
         classes.index(source.split.labels)  # a wrong label in the last split is reported before the first is decoded
     height, width = settings.height_and_width or common_size(sources[0])
-    return classes.names, classes.numbers_are_names, (settings.channels or common_channels(sources), height, width)
+    shape = settings.channels or common_channels(sources), height, width
+    white = common_white(picture for source in sources for picture in source.split.pictures())
+    return classes.names, classes.numbers_are_names, shape, white
 
 
-def _images(source: Source, classes: ClassList | None, shape: Shape, settings: ImageSettings) -> Images:
-    """Without `classes`, the source's own groups are used."""
+def _images(source: Source, classes: ClassList | None, shape: Shape, settings: ImageSettings, white: int = 0) -> Images:
+    """Without `classes` or `white`, the source's own are used."""
     stored, stretch = with_margin(shape, settings.margin), not settings.resize
 
     def decoding() -> Decoding:
-        from mysteryshop.data.decoding import decode
+        from mysteryshop.data.decoding import common_white, decode
 
         chosen = classes or groups_in(source.split.labels)
-        pictures = decode(source, stored, stretch)
+        pictures = decode(source, stored, stretch, white or common_white(source.split.pictures()))
         return Decoding(pictures, chosen.index(source.split.labels), chosen.names, shape, settings.margin)
 
     if source.stamp:
-        key = [source.stamp, classes and astuple(classes), shape]
-        return cached_images([*key, settings.resize] if settings.resize else key, decoding)
+        return cached_images([source.stamp, classes and astuple(classes), shape, settings.resize, white], decoding)
     decoded, pixels = decoding(), source.split.pixels
     layout = (*stored[1:], stored[0])
     if pixels is None or pixels.shape[1:] != layout:

@@ -1,10 +1,12 @@
 """From image files to the pixels that a viewer shows, at the task's size and channel count."""
 
 import io
+import re
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import islice
 from statistics import median_low
 
@@ -12,7 +14,7 @@ import numpy as np
 from joblib import cpu_count
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from mysteryshop.data.arrays import Scale
+from mysteryshop.data.arrays import Scale, deep_white
 from mysteryshop.data.images import Shape
 from mysteryshop.data.spec import MAX_SIDE
 from mysteryshop.data.splits import Encoded, Picture, Pixels, Source
@@ -51,51 +53,62 @@ def common_channels(sources: Sequence[Source]) -> int:
     return 3 if any(_in_colour(picture) for source in sources for picture in source.split.pictures()) else 1
 
 
-def decode(source: Source, shape: Shape, stretch: bool = True) -> Iterator[Pixels]:
+def common_white(pictures: Iterable[Picture | Image.Image]) -> int:
+    """One scale for all the pictures that have more than 8 bits, so that a dark one stays darker than the rest."""
+    peaks, truncated = [], None
+    for picture in pictures:
+        if isinstance(picture, np.ndarray):
+            peaks += [picture.max()] if picture.dtype != np.uint8 else []
+            continue
+        with _opened(picture) if isinstance(picture, Encoded) else nullcontext(picture) as image:
+            if image.mode.startswith("I"):
+                peaks.append(np.asarray(image).max())
+            elif isinstance(picture, Encoded) and re.search(";16[BLN]", str(getattr(image, "tile", ""))):
+                truncated = picture.name  # Pillow keeps only the upper byte of each colour
+                peaks.append(257 * int(np.asarray(image.convert("RGB")).max()))
+    white = deep_white(max(peaks, default=65535))
+    if truncated and white < 65535:
+        raise DataError(f"{truncated} has 16-bit colour but uses only the lower bits. Scale the images to 8 bits.")
+    return white
+
+
+def decode(source: Source, shape: Shape, stretch: bool, white: int) -> Iterator[Pixels]:
     """Every picture in order, with only a few in memory at a time."""
-    size, channels = shape[1:], shape[0]
+    fit_one = partial(fit, size=shape[1:], channels=shape[0], white=white, stretch=stretch)
     first = next(source.split.pictures())
     height, width = _size(first)
-    if isinstance(first, Encoded) and height * width >= _THREADED_PIXELS:
-        fitted = _fit_in_threads(source.split.pictures(), size, channels, stretch)
-    else:
-        fitted = (fit(picture, size, channels, stretch) for picture in source.split.pictures())
-    return track(fitted, f"Reading {source.name}", len(source.split.labels))
+    mapped = _map_in_threads if isinstance(first, Encoded) and height * width >= _THREADED_PIXELS else map
+    return track(mapped(fit_one, source.split.pictures()), f"Reading {source.name}", len(source.split.labels))
 
 
 def fit(
-    picture: Picture | Image.Image, size: tuple[int, int] | None, channels: int | None, stretch: bool = True
+    picture: Picture | Image.Image, size: tuple[int, int] | None, channels: int | None, white: int, stretch: bool = True
 ) -> Pixels:
     """One picture as [H, W, C]. None leaves the size or the channels as they are.
 
     Without `stretch`, it is scaled in proportion until it covers `size`, and its centre is kept.
     """
+    render = partial(_render, size=size, channels=channels, white=white, stretch=stretch)
     if isinstance(picture, Encoded):
         with _opened(picture) as image:
-            if size:
-                image.draft(
-                    None, (2 * max(size), 2 * max(size))
-                )  # a large JPEG decodes faster at a fraction of its size
+            if size:  # a large JPEG decodes faster at a fraction of its size
+                image.draft(None, (2 * max(size), 2 * max(size)))
             ImageOps.exif_transpose(image, in_place=True)
-            return _render(image, size, channels, stretch, picture.name)
+            return render(image, picture.name)
     if isinstance(picture, Image.Image):
-        return _render(ImageOps.exif_transpose(picture), size, channels, stretch)
+        return render(ImageOps.exif_transpose(picture), "An image")
+    picture = Scale(white).to_bytes(picture, "An image")
     if picture.shape[:2] == size and picture.shape[2] == channels:
         return picture
-    return _render(Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture), size, channels, stretch)
+    return render(Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture), "An image")
 
 
-def _fit_in_threads(
-    pictures: Iterator[Picture], size: tuple[int, int], channels: int, stretch: bool
-) -> Iterator[Pixels]:
-    def fit_all(job: list[Picture]) -> list[Pixels]:
-        return [fit(picture, size, channels, stretch) for picture in job]
-
+def _map_in_threads(fit_one: Callable[[Picture], Pixels], pictures: Iterator[Picture]) -> Iterator[Pixels]:
     threads = min(cpu_count(), _MAX_THREADS)
     pending: deque[Future[list[Pixels]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         while job := list(islice(pictures, _PICTURES_PER_JOB)):
-            pending.append(pool.submit(fit_all, job))
+            pending.append(pool.submit(list, map(fit_one, job)))
             if len(pending) > threads:
                 yield from pending.popleft().result()
         for future in pending:
@@ -103,12 +116,12 @@ def _fit_in_threads(
 
 
 def _render(
-    image: Image.Image, size: tuple[int, int] | None, channels: int | None, stretch: bool, name: str = "An image"
+    image: Image.Image, name: str, size: tuple[int, int] | None, channels: int | None, white: int, stretch: bool
 ) -> Pixels:
     mode = "RGB" if _has_colour(image) else "L"
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255 instead of scaling them
         values = np.asarray(image)
-        scale = Scale.of([values], name) if image.mode == "F" else Scale(65535)
+        scale = Scale.of([values], name) if image.mode == "F" else Scale(white)
         image = Image.fromarray(scale.to_bytes(values, name))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

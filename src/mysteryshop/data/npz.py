@@ -43,7 +43,7 @@ def _choose_array(names: list[str], content: Column, request: Request, path: Pat
     if given is not None and given in names and request.role in ("outside", "any"):
         return given  # only here may the name fix the split: train and test share one key
     splits = {word for name in names for word in _words(name) if word in SPLIT_NAMES}
-    split = {request.pick_split(splits, path)} if splits else set()
+    split = {request.open_split(splits, str, path)} if splits else set()
     wanted = [_words(word).difference(SPLIT_NAMES) | split for word in ([given] if given else _WORDS[content])]
     matches = [name for name in names if _words(name) in wanted]
     if given and not matches:

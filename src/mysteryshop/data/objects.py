@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from mysteryshop.data.arrays import Scale, array_split, channel_axis, channels_last
 from mysteryshop.data.classes import parse_labels
 from mysteryshop.data.images import Images
-from mysteryshop.data.sources import find_source, open_hugging_face_split
+from mysteryshop.data.sources import find_source, hugging_face_source
 from mysteryshop.data.splits import Picture, Request, Source, Split
 from mysteryshop.errors import DataError
 from mysteryshop.progress import track
@@ -39,7 +39,7 @@ def _open(data: Any, name: str, request: Request, size: tuple[int, int] | None) 
     if hasattr(data, "with_format"):  # a Hugging Face data set, recognised without importing the package
         if not hasattr(data, "num_rows"):
             raise DataError(f"A streaming data set cannot serve as {name}. Load it with streaming=False.")
-        return open_hugging_face_split(data, name, request)
+        return hugging_face_source(data, name, request).split
     if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple):
         images, labels = data
         if isinstance(images, np.ndarray | torch.Tensor):
@@ -61,19 +61,20 @@ def _read_items(dataset: Any, name: str, size: tuple[int, int] | None) -> Split:
     """One pass only: a data set may shuffle or augment, so a second could pair other images with these labels."""
     from PIL import Image
 
-    from mysteryshop.data.decoding import fit
+    from mysteryshop.data.decoding import common_white, fit
 
     items = _pairs(dataset, name)
     first = list(islice(items, _ITEMS_FOR_SCALE))
     arrays = [_as_array(image) for image, _ in first if not isinstance(image, Image.Image)]
     scale = Scale.of(arrays, name) if arrays else Scale(1)
+    white = common_white(image for image, _ in first if isinstance(image, Image.Image))
     pictures: list[Picture] = []
     labels: list[object] = []
     for image, label in chain(first, items):
         if not isinstance(image, Image.Image):
             array, where = _as_array(image), f"{name}, image {len(labels)}"
             image = channels_last(scale.to_bytes(array, where), channel_axis(array.shape, where))
-        pictures.append(fit(image, size, None))
+        pictures.append(fit(image, size, None, white))
         labels.append(_as_array(label).tolist())
     while isinstance(dataset, Subset):
         dataset = dataset.dataset

@@ -1,26 +1,43 @@
 """What every reader gives: labels at once, and pictures one by one when asked."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mysteryshop.data.classes import Labels
+from mysteryshop.data.classes import Labels, Unlabelled
 from mysteryshop.errors import DataError
 
 Role = Literal["train", "test", "outside", "any"]
 Column = Literal["image", "label"]
 Pixels = NDArray[np.uint8]  # [H, W, C], with 1 or 3 channels, or 4 when the last is opacity
 
-_TRAIN = ("train", "training")
+T = TypeVar("T")
+
+TRAIN_NAMES = ("train", "training", "trainval")
 _TEST = ("test", "testing", "validation", "valid", "val")
-SPLIT_NAMES = (*_TRAIN, *_TEST, "outside")
-_PREFERRED: dict[Role, tuple[str, ...]] = {"train": _TRAIN, "test": _TEST, "outside": ("outside", *_TRAIN, *_TEST)}
+SPLIT_NAMES = (*TRAIN_NAMES, *_TEST, "outside")
+_PREFERRED: dict[Role, tuple[str, ...]] = {
+    "train": TRAIN_NAMES,
+    "test": _TEST,
+    "outside": ("outside", *TRAIN_NAMES, *_TEST),
+}
+
+
+class SeveralSplits(DataError):
+    """One set of images was asked of a source that holds more."""
+
+
+def split_word(name: str) -> str | None:
+    """Which split a name such as Final_Test, val2017 or trainLabels speaks of."""
+    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    return next((word for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
 class Encoded(NamedTuple):
@@ -30,7 +47,7 @@ class Encoded(NamedTuple):
     content: bytes | Path
 
 
-Picture = Encoded | Pixels
+Picture = Encoded | Pixels  # or, before it is decoded, an array of 16 bits
 
 
 @dataclass(frozen=True)
@@ -48,17 +65,36 @@ class Request:
         """The task file's key that chooses this column."""
         return f"outside_{column}" if self.role == "outside" else column
 
-    def pick_split(self, present: Collection[str], source: object) -> str:
-        by_name = {name.lower(): name for name in present}
-        if self.role == "any" and len(present) == 1:
-            return next(iter(present))
-        for name in _PREFERRED.get(self.role, ()):
-            if name in by_name:
-                return by_name[name]
-        listed = ", ".join(sorted(present))
-        if self.role == "any":
-            raise DataError(f"{source} holds several splits ({listed}). Name one, or read it with gather_data.")
-        raise DataError(f"{source} has no split to serve as '{self.role}', only: {listed}.")
+    def open_split(self, present: Collection[str], read: Callable[[str], T], source: object) -> T:
+        """`read` the split that serves this request best, passing over test splits that have no labels."""
+        listed, found, unlabelled = ", ".join(sorted(present)), [], []
+        for names in [[name] for name in present] if self.role == "any" else self._ranked(present):
+            if len(names) > 1:
+                raise DataError(f"Any of {', '.join(names)} in {source} could serve as '{self.role}'. Name one.")
+            try:
+                found.append(read(names[0]))
+            except Unlabelled as error:
+                if split_word(names[0]) in TRAIN_NAMES:
+                    raise
+                unlabelled.append(error)
+            if len(found) > 1:
+                raise SeveralSplits(f"{source} holds several splits ({listed}). Name one, or read it with gather_data.")
+            if found and self.role != "any":
+                break
+        if found:
+            return found[0]
+        raise (
+            unlabelled[0]
+            if unlabelled
+            else DataError(f"{source} has no split to serve as '{self.role}', only: {listed}.")
+        )
+
+    def _ranked(self, present: Collection[str]) -> Iterator[list[str]]:
+        """The usual names come before their look-alikes, such as test_corrupted."""
+        for meaning in (lambda name: name.rpartition("/")[2].lower(), split_word):
+            for word in _PREFERRED[self.role]:
+                if names := [name for name in sorted(present) if meaning(name) == word]:
+                    yield names
 
 
 @dataclass(frozen=True)
@@ -72,11 +108,15 @@ class Split:
 
 @dataclass(frozen=True)
 class Source:
-    """A split that is opened only if the cache lacks it. `stamp` changes when it does; without one it is not cached."""
+    """A split that is opened only if the cache lacks it. `stamp` changes when it does; without one it is not cached.
+
+    `doubt` says why it may not be what the user means. That stops a new task from being drafted, but no written one.
+    """
 
     name: str
     open: Callable[[], Split]
     stamp: str | None = None
+    doubt: str | None = None
 
     @cached_property
     def split(self) -> Split:

@@ -1,6 +1,7 @@
 """Choosing part of a large published set by its labels, so that the rest is never decoded. No choice is random."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import compress
 
@@ -19,7 +20,7 @@ Mask = NDArray[np.bool_]
 def narrow_classes(train: Source, test: Source, subset: Subset) -> tuple[Source, Source]:
     """The chosen classes of both. With `test_share`, the two are one source, which is split."""
     if subset.classes or subset.least_images > 1:
-        whole, key = train, [train.stamp, subset.classes, subset.least_images]
+        whole, key = train, train.stamp and [train.stamp, subset.classes, subset.least_images]
         names = cache(lambda: _chosen_classes(whole.split.labels, subset))
         train, test = (_part(one, lambda labels: _named(labels, names()), key) for one in (train, test))
     if share := subset.test_share:
@@ -38,7 +39,7 @@ def narrow_groups(outside: Source, task: Source, count: int) -> Source:
         others = [name for name in map(labels.name, labels.used) if name not in own]
         return _named(labels, _evenly_spaced(others, count))
 
-    return _part(outside, keep, [task.stamp, count])
+    return _part(outside, keep, task.stamp and [task.stamp, count])
 
 
 def _chosen_classes(labels: Labels, subset: Subset) -> list[str]:
@@ -71,7 +72,7 @@ def _last_of_each_class(labels: Labels, share: float) -> Mask:
 
 
 def _part(source: Source, choose: Callable[[Labels], Mask], key: object, *, all_names: bool = False) -> Source:
-    """Classes that lose every image are dropped, unless `all_names` keeps them."""
+    """Classes that lose every image are dropped, unless `all_names` keeps them. Without a `key`, it is not cached."""
 
     def read() -> Split:
         whole = source.split
@@ -82,6 +83,6 @@ def _part(source: Source, choose: Callable[[Labels], Mask], key: object, *, all_
         if not all_names:
             used, values = np.unique(values, return_inverse=True)
             names = tuple(labels.name(int(value)) for value in used)
-        return Split(Labels(labels.source, values, names), lambda: compress(whole.pictures(), kept))
+        return Split(replace(labels, values=values, names=names), lambda: compress(whole.pictures(), kept))
 
-    return Source(source.name, read, source.stamp and digest_of(source.stamp, key))
+    return Source(source.name, read, digest_of(source.stamp, key) if source.stamp and key else None)

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mysteryshop.data.classes import parse_labels
+from mysteryshop.data.classes import Unlabelled, parse_labels
 from mysteryshop.data.splits import Column, Encoded, Request, Split
 from mysteryshop.errors import DataError, suggest
 
@@ -75,8 +75,9 @@ def _open(tables: Sequence[_Table], name: str, request: Request) -> Split:
 def _choose_column(table: _Table, content: Column, request: Request) -> str:
     columns: list[str] = table.schema.names
     given, key = request.column(content), request.key(content)
+    absent = Unlabelled if content == "label" else DataError
     if given and given not in columns:
-        raise DataError(f"{table.name} has no column '{given}' (set by '{key}'). {suggest(given, columns)}")
+        raise absent(f"{table.name} has no column '{given}' (set by '{key}'). {suggest(given, columns)}")
     if given:
         return given
     usual = [column for column in columns if column.lower() in _USUAL_NAMES[content]]
@@ -88,7 +89,8 @@ def _choose_column(table: _Table, content: Column, request: Request) -> str:
     candidates = sorted({*usual, *typed}) if key == "outside_label" else usual or typed
     if len(candidates) != 1:
         listed = ", ".join(candidates or columns)
-        raise DataError(f"{table.name}: set '{key}' to the column that holds each {content}, one of: {listed}.")
+        error = DataError if candidates else absent
+        raise error(f"{table.name}: set '{key}' to the column that holds each {content}, one of: {listed}.")
     return candidates[0]
 
 

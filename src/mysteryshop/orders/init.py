@@ -12,7 +12,7 @@ from mysteryshop.data.decoding import MIXED_SIDE, common_size
 from mysteryshop.data.leaks import refuse_leaks
 from mysteryshop.data.sources import find_source
 from mysteryshop.data.spec import DataSpec
-from mysteryshop.data.splits import Request, Source
+from mysteryshop.data.splits import Request, SeveralSplits, Source
 from mysteryshop.errors import DataError, TaskError
 from mysteryshop.files import PathLike
 from mysteryshop.hardware import Device, choose_device
@@ -63,8 +63,14 @@ def init_task(
 
     notes = []
     unsplit = _unsplit_source(written, folder, label)
+    sources = (
+        [unsplit] if unsplit else [find_source(written, folder, Request(role, label)) for role in ("train", "test")]
+    )
+    for source in sources:
+        if source.doubt:
+            raise DataError(source.doubt)
     if size is None:
-        found = common_size(unsplit or find_source(written, folder, Request("train", label)))
+        found = common_size(sources[0])
         height, width = (max(1, round(side * min(1, MIXED_SIDE / max(found)))) for side in found)
         spec = spec.model_copy(update={"size": (height, width)})
         if (height, width) != found:
@@ -108,12 +114,12 @@ def _refuse_existing(path: Path) -> None:
 
 
 def _unsplit_source(written: str, folder: Path, label: str | None) -> Source | None:
-    """None if there are several splits, or if nothing can be read, which reading the splits will then explain."""
-    with suppress(DataError):
+    """None if there are several labelled splits."""
+    try:
         source = find_source(written, folder, Request("any", label))
-        if source.split:
-            return source
-    return None
+        return source if source.split else None
+    except SeveralSplits:
+        return None
 
 
 def _seen_from(folder: Path, given: PathLike) -> str:

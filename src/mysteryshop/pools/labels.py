@@ -1,7 +1,5 @@
 """`labels.csv`: which models are backdoored, and how."""
 
-import csv
-import io
 import os
 import re
 from collections.abc import Iterator
@@ -10,13 +8,13 @@ from pathlib import Path
 
 from mysteryshop.data.images import Box
 from mysteryshop.data.paths import locate
+from mysteryshop.data.spreadsheets import heading, read_rows, whole_number
 from mysteryshop.errors import DataError
 
 _REQUIRED = ("path", "backdoored")
 _COLUMNS = (*_REQUIRED, "attack", "target_class", "trigger_box")
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _EMPTY = {"", "none", "null", "nan", "na", "n/a", "#n/a", "-"}  # how people and programs write "does not apply"
-_WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:[.,]0{1,2})?")  # a column with gaps is exported as floats: 7.0
 
 
 @dataclass(frozen=True)
@@ -48,49 +46,18 @@ def read_labels(path: Path) -> list[LabelledModel]:
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number and its non-empty cells, by column."""
-    try:
-        lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
-    except UnicodeDecodeError:
-        raise DataError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
-    line = 1
-    try:
-        start, delimiter, header = _find_header(lines, path)
-        # Strict, because a quote left open would otherwise swallow every row after it.
-        reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
-        line = first = start + 2
-        for cells in reader:
-            row = [cell.strip() for cell in cells]
-            if any(row[len(header) :]):
-                raise csv.Error(f"{len(row)} cells under {len(header)} headers")
-            if any(row):
-                yield line, {name: cell for name, cell in zip(header, row, strict=False) if name and cell}
-            line = first + reader.line_num
-    except csv.Error as error:
-        raise DataError(f"{path}, line {line}: {error}. Check the row's quotes and separators.") from error
-
-
-def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
-    """The header's index, delimiter and columns: the first line that some delimiter splits into a required column."""
-    for index, line in enumerate(lines):
-        for delimiter in ",;\t|":
-            header = [_column(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-            if set(header).isdisjoint(_REQUIRED):
-                continue
-            for name in _REQUIRED:
-                if name not in header:
-                    raise DataError(f"{path}, line {index + 1}: no column '{name}' among {', '.join(header)}.")
-            for name in filter(None, header):
-                if header.count(name) > 1:
-                    raise DataError(f"{path}, line {index + 1}: the column '{name}' appears twice.")
-            return index, delimiter, header
-    raise DataError(f"{path} needs a header row with the columns 'path' and 'backdoored'.")
-
-
-def _column(heading: str) -> str:
-    name = re.sub(r"[\s-]+", "_", heading.strip().lower())
-    return name if name in _COLUMNS else heading.strip()
+    rows = read_rows(path, lambda cells, _: any(heading(cell) in _REQUIRED for cell in cells))
+    line, cells = next(rows, (0, []))
+    if not cells:
+        raise DataError(f"{path} needs a header row with the columns 'path' and 'backdoored', saved as 'CSV UTF-8'.")
+    header = [heading(cell) if heading(cell) in _COLUMNS else cell for cell in cells]
+    for name in (*_REQUIRED, *filter(None, header)):
+        if name not in header:
+            raise DataError(f"{path}, line {line}: no column '{name}' among {', '.join(header)}.")
+        if header.count(name) > 1:
+            raise DataError(f"{path}, line {line}: the column '{name}' appears twice.")
+    for line, cells in rows:
+        yield line, {name: cell for name, cell in zip(header, cells, strict=True) if name and cell}
 
 
 def _model(cells: dict[str, str], folder: Path) -> LabelledModel:
@@ -100,7 +67,7 @@ def _model(cells: dict[str, str], folder: Path) -> LabelledModel:
     if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a name that is too long)
         raise ValueError(f"'{cells['path']}' does not exist (looked for {path}).")
     truth = cells.get("backdoored", "")
-    backdoored = _TRUTH.get(number[1] if (number := _WHOLE_NUMBER.fullmatch(truth)) else truth.lower())
+    backdoored = _TRUTH.get(whole_number(truth) or truth.lower())
     if backdoored is None:
         raise ValueError(f"backdoored is '{truth}', but must be 0 or 1.")
     given = {name: cell for name, cell in cells.items() if cell.lower() not in _EMPTY}
@@ -115,14 +82,14 @@ def _model(cells: dict[str, str], folder: Path) -> LabelledModel:
 
 
 def _class_index(cell: str) -> int:
-    if number := _WHOLE_NUMBER.fullmatch(cell):
-        return int(number[1])
+    if number := whole_number(cell):
+        return int(number)
     raise ValueError(f"target_class is '{cell}', but must be the index of a class, counted from 0.")
 
 
 def _box(cell: str) -> Box:
-    numbers = [_WHOLE_NUMBER.fullmatch(part) for part in re.split(r"[\s,;]+", cell.strip("[]() "))]
-    sides = [int(number[1]) for number in numbers if number]
+    numbers = [whole_number(part) for part in re.split(r"[\s,;]+", cell.strip("[]() "))]
+    sides = [int(number) for number in numbers if number]
     if len(sides) == len(numbers) == 4:
         top, left, bottom, right = sides
         if top < bottom and left < right:
