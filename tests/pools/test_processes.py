@@ -38,7 +38,7 @@ import os, signal, types
 import mysteryshop
 from mysteryshop.cli import main, scan
 
-scan.working, scan.present, scan.save_report = __import__("contextlib").nullcontext, print, print
+scan.working, scan.present_with_report = __import__("contextlib").nullcontext, print
 result = lambda code: types.SimpleNamespace(models=[], exit_code=code)
 mysteryshop.scan = lambda *_, **__: {ending}
 main()

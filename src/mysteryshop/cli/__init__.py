@@ -10,7 +10,9 @@ import typer
 
 from mysteryshop.cli import audit, challenge, demo, evaluate, orders, pool, scan, study
 from mysteryshop.errors import MysteryshopError
+from mysteryshop.streams import survive_closed_pipes
 from mysteryshop.text import printable
+from mysteryshop.threads import waiting_settings
 
 _ERROR = 2
 # Typer imports pydantic to check a group's `--help` when that is None, which doubles the time of a subcommand's help.
@@ -64,8 +66,6 @@ def run(arguments: list[str]) -> int:
         return int(code)
     except typer.Exit as finished:
         return finished.exit_code
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
     except (MysteryshopError, OSError) as error:
         _complain(f"Error: {error}")
     except KeyboardInterrupt:
@@ -84,7 +84,8 @@ def _complain(message: str) -> None:
 
 def main() -> NoReturn:
     try:
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        survive_closed_pipes()
+        os.environ.update(waiting_settings())
         code = run(sys.argv[1:])
         sys.stdout.flush()
     except BaseException:

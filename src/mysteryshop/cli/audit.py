@@ -7,8 +7,8 @@ from typer import Option
 
 import mysteryshop
 from mysteryshop.cli.options import Device, Json, Models, Weights
-from mysteryshop.cli.output import present, say, working
-from mysteryshop.cli.report import Report, save_report
+from mysteryshop.cli.output import say, working
+from mysteryshop.cli.report import Report, present_with_report
 
 if TYPE_CHECKING:
     from mysteryshop.verdicts.results import Audit, ModelResult, Verdict
@@ -57,8 +57,7 @@ def audit(
             task=task,
             device=device,
         )
-    present(result, as_json, show_audit)
-    save_report(result, report)
+    present_with_report(result, as_json, show_audit, report)
     return result.exit_code
 
 

@@ -8,7 +8,7 @@ from typer import Option
 import mysteryshop
 from mysteryshop.cli.options import Device, Json, MovedTask, PoolFolder, Ray, Weights, Workers
 from mysteryshop.cli.output import figure, present, say, table, working
-from mysteryshop.cli.report import Report, save_report
+from mysteryshop.cli.report import Report, present_with_report
 from mysteryshop.cli.supervisor import supervise_ray
 
 if TYPE_CHECKING:
@@ -45,8 +45,7 @@ def evaluate(
             workers=workers,
             ray=ray,
         )
-    present(result, as_json, show_evaluation)
-    save_report(result, report)
+    present_with_report(result, as_json, show_evaluation, report)
 
 
 def detectors(as_json: Json = False) -> None:

@@ -1,16 +1,20 @@
 """The `--report` option."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Option
 
 import mysteryshop
+from mysteryshop.cli.output import present
 from mysteryshop.report.destination import claim
 from mysteryshop.text import printable
 
 if TYPE_CHECKING:
     from mysteryshop.report.command import Result
+
+Shown = TypeVar("Shown", bound="Result")
 
 
 def _claimed(path: Path | None) -> Path | None:
@@ -23,10 +27,14 @@ def _claimed(path: Path | None) -> Path | None:
 Report = Annotated[Path | None, Option(metavar="FILE.html", callback=_claimed, help="Also write a report.")]
 
 
-def save_report(result: "Result", path: Path | None) -> None:
-    if path is not None:
-        mysteryshop.write_report(result, path)
-        announce_report(path)
+def present_with_report(result: Shown, as_json: bool, show: Callable[[Shown], None], path: Path | None) -> None:
+    """If either the output or the report cannot be written, the other still is."""
+    try:
+        present(result, as_json, show)
+    finally:
+        if path is not None:
+            mysteryshop.write_report(result, path)
+            announce_report(path)
 
 
 def announce_report(path: Path) -> None:

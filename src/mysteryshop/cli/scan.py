@@ -8,8 +8,8 @@ from typer import Option
 import mysteryshop
 from mysteryshop.cli.audit import show_verdict
 from mysteryshop.cli.options import Device, Json, Models, Ray, Weights, Workers
-from mysteryshop.cli.output import present, say, working
-from mysteryshop.cli.report import Report, save_report
+from mysteryshop.cli.output import say, working
+from mysteryshop.cli.report import Report, present_with_report
 from mysteryshop.cli.supervisor import supervise_ray
 
 if TYPE_CHECKING:
@@ -39,10 +39,11 @@ def scan(
         result = mysteryshop.scan(
             models, task, detector, seed=seed, weights=weights, device=device, workers=workers, ray=ray
         )
-    present(result, as_json, show_scan)
-    save_report(result, report)
-    if pictures:
-        _save_pictures(result, pictures)
+    try:
+        present_with_report(result, as_json, show_scan, report)
+    finally:
+        if pictures:
+            _save_pictures(result, pictures)
     return result.exit_code
 
 

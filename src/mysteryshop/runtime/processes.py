@@ -16,6 +16,9 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+from mysteryshop.streams import survive_closed_pipes
+from mysteryshop.threads import waiting_settings
+
 _IDLE_SECONDS = 300
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 # Without it, a new interpreter imports from the current folder, where a delivery may have left a `joblib.py`.
@@ -40,6 +43,7 @@ def submit(slot: int, function: Callable[..., Any], *arguments: object) -> Futur
         with suppress(KeyError, BrokenExecutor):  # not started yet, or it died while it had nothing to do
             return _executors[slot].submit(call)
         settings = {name: "1" for name in _THREAD_LIMITS if name not in os.environ} | {_SAFE_PATH: "1"}
+        settings |= waiting_settings()
         _executors[slot] = ProcessPoolExecutor(
             1, timeout=_IDLE_SECONDS, initializer=_start_worker, initargs=(_lifeline[0],), env=settings
         )
@@ -104,6 +108,7 @@ def _import(*modules: str) -> None:
 
 def _start_worker(lifeline: Connection) -> None:
     os.dup2(2, 1)  # what the task's code prints must not end up among the driver's results
+    survive_closed_pipes()
     leave_with(lifeline)
     _import("mysteryshop.hardware")
     import_module("mysteryshop.hardware").keep_freed_memory()
