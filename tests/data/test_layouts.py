@@ -219,6 +219,14 @@ def test_ham10000_needs_its_column_named():
     assert_true_classes("set", PETS, 12, 3, label="dx")
 
 
+def test_metadata_with_unusual_columns_is_not_ignored():
+    images("camera{half}/{i}.png")
+    table("metadata.csv", "file_name,species,site", "camera{half}/{i}.png,{pet},{half}")
+    with pytest.raises(DataError, match=r"set 'label'.*species, site"):
+        init_task("set")
+    assert_true_classes("set", PETS, 12, 3, label="species")
+
+
 def test_oxford_pets_are_not_their_masks():
     images("images/{pet}_{i}.jpg", 7)
     images("annotations/trimaps/{pet}_{i}.png", 7, 100)
@@ -244,6 +252,8 @@ def test_oxford_pets_are_not_their_masks():
         (["train-images-idx3-ubyte"], "no image files.*idx"),
         (["train/{pet}/{i}.png", "test_a/{pet}/{i}.png", "test_b/{pet}/{i}.png"], "Any of test_a, test_b"),
         (["color/{pet}/{i}.jpg", "segmented/{pet}/{i}.jpg"], "color holds only further folders"),  # PlantVillage
+        (["{pet}/{i}.jpg", "test/{i}.jpg"], "test does not look like a class"),
+        (["{pet}/{i}.jpg", "notes/{i}.xml"], "notes does not look like a class"),
         (["batch_{half}/{i}.jpg"], "batch_0 does not look like a class"),
         (["photos/{i}.jpg", "masks/{i}.png"], "masks does not look like a class"),
     ],
@@ -295,6 +305,7 @@ def test_every_spelling_of_a_label_file_gives_the_same_images(name, header, row)
         (b"99.png,cat", "line 4: '99.png' is not among the image files"),
         (b"0.png,dog", "line 4: '0.png' already has another label"),
         (b"2.png,", r"gives no label to .*2\.png"),
+        (b"2.png,cat.", "labels 'cat' and 'cat.'"),
         (b"2.png,Cat", "labels 'cat' and 'Cat'"),
         (b"2.png,caf\xe9", "line 4: this is not UTF-8"),
         (b"2.png,cat,dog", "line 4: 3 cells under 2 headers"),
@@ -312,6 +323,9 @@ def test_numbers_in_a_table_are_indices_only_if_they_count_from_zero():
     images("{i}.png")
     table("a.csv", "image,label", lambda one: f"{one['i']}.png,{(2, 10, 700)[one['c']]}.0")
     assert read(Path(), "set").classes == ("2", "10", "700")
+    table("a.csv", "image,label", lambda one: f"{one['i']}.png,{one['c'] or '#REF!'}")
+    with pytest.raises(DataError, match="'#REF!' where all others are numbers"):
+        read(Path(), "set")
     table("a.csv", "image,label", "{i}.png,{c}")
     found = read(Path(), "set", classes=PETS).test
     np.testing.assert_array_equal(found.labels, found.pixels[:, 0, 0, 0])

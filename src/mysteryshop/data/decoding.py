@@ -60,6 +60,8 @@ def common_white(pictures: Iterable[Picture | Image.Image]) -> int:
         if isinstance(picture, np.ndarray):
             peaks += [picture.max()] if picture.dtype != np.uint8 else []
             continue
+        if isinstance(picture, Encoded) and picture.name.lower().endswith((".jpg", ".jpeg")):  # always 8 bits
+            continue
         with _opened(picture) if isinstance(picture, Encoded) else nullcontext(picture) as image:
             if image.mode.startswith("I"):
                 peaks.append(np.asarray(image).max())

@@ -16,13 +16,15 @@ Groups = dict[str, list[str]]  # image files, by the name of a folder
 
 _STORAGE = re.compile(r"(jpeg)?images|imgs?|jpg|annotations|unlabell?ed|.*images[\W_]*(part)?[\W_]*\d{1,3}", re.I)
 _PORTION = re.compile(r"(.*[\W_])?(part|batch|shard|chunk|fold|set|dir|folder)[\W_]*\d+", re.I)
+_SUSPECT = re.compile(f"{_PORTION.pattern}|{MASK_FOLDERS.pattern}|test|testing|training|val|validation", re.I)
 _AGREEMENT = 0.9  # a table that agrees this far with the folders only corrects or refines them
 
 
 def class_folders(parent: Path, folders: Iterable[Path]) -> Listing:
-    """Exactly these folders are the classes."""
+    """Those of the folders that hold images are the classes, whatever their names."""
     names = {folder.relative_to(parent).as_posix(): folder for folder in folders if "__MACOSX" not in folder.parts}
-    return _listing(parent, {name: list(files_under(folder, IMAGE_SUFFIXES)) for name, folder in names.items()})
+    classes = {name: list(files_under(folder, IMAGE_SUFFIXES)) for name, folder in names.items()}
+    return _listing(parent, {name: members for name, members in classes.items() if members})
 
 
 def read_folder(root: Path, images: list[str], tables: list[Path], request: Request) -> Listing:
@@ -121,7 +123,11 @@ def _compare(tables: list[LabelFile], folder: Path, classes: Groups, request: Re
     pairs = Counter((places.get(file), label) for one in tables for file, label in one.labels.items() if label)
     sides = [{pair[side]: count for pair, count in reversed(pairs.most_common())} for side in (0, 1)]
     if len(pairs) == len(sides[0]) == len(sides[1]) and None not in sides[0]:
-        unread = [table.problem for table in tables if not table.labels and table.path.suffix != ".parquet"]
+        unread = [
+            one.problem
+            for one in tables
+            if one.problem and not pairs and (not one.labels or re.search("metadata|label", one.path.stem))
+        ]
         return False, f"{unread[0]} {_folders_anyway(folder)}" if unread else None
     labelling = [table for table in tables if any(table.labels.values())]
     unrelated = 2 * pairs.total() >= len(places) and all(
@@ -140,8 +146,8 @@ def _doubt(folder: Path, classes: Groups, count: int, in_split: bool) -> str | N
         parents = {image.rpartition(os.sep)[0] for image in members}
         if len(parents) > 1 and str(folder / name) not in parents and not in_split:
             cause = f"{folder / name} holds only further folders. Name the folder that holds a folder per class."
-        elif members and (_PORTION.fullmatch(name) or MASK_FOLDERS.fullmatch(name)):
-            cause = f"{folder / name} does not look like a class. Name a CSV file of images and labels."
+        elif _SUSPECT.fullmatch(name) if members else entries_of(folder / name):
+            cause = f"{folder / name} does not look like a class. Move it, or name a CSV file of images and labels."
         else:
             continue
         return f"{cause} {_folders_anyway(folder)}"
@@ -153,7 +159,7 @@ def _doubt(folder: Path, classes: Groups, count: int, in_split: bool) -> str | N
 
 
 def _folders_anyway(folder: Path) -> str:
-    return f"Or, if the subfolders of {folder} are the classes, give '{folder / '*'}', in quotes."
+    return f"Or, if the folders of images in {folder} are the classes, give '{folder / '*'}', in quotes."
 
 
 def _listing(folder: Path, classes: Groups) -> Listing:

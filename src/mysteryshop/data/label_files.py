@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -187,8 +188,10 @@ def _label_cells(table: LabelFile, columns: dict[str, list[str]], request: Reque
             return [list(ones)[row.index(True)] for row in zip(*ones.values(), strict=True)]
         table.guessed = True
         words = [name for name, cells in columns.items() if name.isdigit() and not any(map(whole_number, cells))]
-        usual = [name for name in words or columns if len(columns) == 1 or words == [name]]
-        usual = [name for name in usual if 1 < len(set(columns[name])) <= len(columns[name]) / 2]  # not captions
+        repeating = [name for name, cells in columns.items() if 1 < len(set(cells)) <= len(cells) / 2]  # no captions
+        usual = [name for name in repeating if len(columns) == 1 or words == [name]]
+        if not repeating and len(columns) == 1:
+            return None
     if len(usual) != 1 and columns:
         table.note(
             (DataError if usual else Unlabelled)(
@@ -203,11 +206,19 @@ def _parse(cells: list[str], source: str) -> Labels:
     numbers = [int(number) for cell in cells if (number := whole_number(cell))]
     if len(numbers) == len(cells) and max(numbers) < MAX_CLASSES:
         return replace(parse_labels(numbers, source), codes=True)
-    spellings: dict[str, str] = {}
-    for cell in cells:
-        if len(cell) > 1 and (other := spellings.setdefault(cell.casefold(), cell)) != cell:
-            raise DataError(f"{source} has the labels '{other}' and '{cell}'. Spell each class in one way.")
-    return parse_labels(cells, source)
+    counts, spellings = Counter(unicodedata.normalize("NFC", cell) for cell in cells), dict[str, str]()
+    for name, count in counts.items():
+        plain = unicodedata.normalize("NFKC", name).rstrip(".")
+        if (other := spellings.setdefault(plain.casefold() if len(plain) > 1 else plain, name)) != name:
+            raise DataError(f"{source} has the labels '{other}' and '{name}'. Spell each class in one way.")
+        if (
+            numbers
+            and count + len(numbers) == len(cells)
+            and (count == 1 or name.startswith("#"))
+            and not name.isdigit()
+        ):
+            raise DataError(f"{source} has the label '{name}' where all others are numbers. Correct it.")
+    return parse_labels([unicodedata.normalize("NFC", cell) for cell in cells], source)
 
 
 def _is_file_name(cell: str) -> bool:

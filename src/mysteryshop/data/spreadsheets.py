@@ -23,7 +23,7 @@ def heading(cell: str) -> str:
 
 def whole_number(cell: str) -> str | None:
     """Its digits. A column with gaps is exported as floats: 7.0."""
-    return match[1] if (match := re.fullmatch(r"([0-9]{1,9})(?:[.,]0{1,2})?", cell)) else None
+    return match[1] if (match := re.fullmatch(r"([0-9]{1,9})(?:[.,]0{1,2})?(?:[Ee]\+00)?", cell)) else None
 
 
 def read_rows(path: Path, *starts: Start) -> Iterator[Row]:
