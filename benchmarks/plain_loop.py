@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
 from mysteryshop import load_task
-from mysteryshop.training.loop import learning_rate_at
+from mysteryshop.train_script import learning_rate_at
 
 
 class Augmented(Dataset):

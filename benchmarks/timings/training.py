@@ -11,8 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mysteryshop import load_task
-from mysteryshop.train_script import NormalisedNetwork
-from mysteryshop.training.loop import fit
+from mysteryshop.train_script import NormalisedNetwork, train_steps
 from timings.bench import FEW_PROBES
 from timings.clock import timed_command
 from timings.tables import cell, speed_up, table
@@ -26,7 +25,7 @@ def operations_per_model(task):
     train, recipe = task.training()
     model, two = NormalisedNetwork(task.untrained(0).network, task.wiring), torch.arange(2)
     with FlopCounterMode(display=False) as counter:
-        fit(model, iter([(train.floats(two), train.labels[two])]), 1, recipe)
+        train_steps(model, iter([(train.floats(two), train.labels[two])]), 1, recipe)
     return counter.get_total_flops() / 2 * recipe.epochs * len(train) * (1 - recipe.validation)
 
 

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from mysteryshop.tasks.task import Task as Task
     from mysteryshop.tasks.task import load_task as load_task
     from mysteryshop.training.recipe import Recipe as Recipe
+    from mysteryshop.training.trainer import Trainer as Trainer
     from mysteryshop.verdicts.audit import audit as audit
     from mysteryshop.verdicts.scan import scan as scan
 
@@ -43,6 +44,7 @@ _HOMES = {
     "Pool": "pools.pool",
     "Recipe": "training.recipe",
     "Task": "tasks.task",
+    "Trainer": "training.trainer",
     "audit": "verdicts.audit",
     "build_pool": "pools.build",
     "describe_pool": "pools.summary",

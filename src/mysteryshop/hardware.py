@@ -4,7 +4,6 @@ import ctypes
 import platform
 
 import torch
-from torch import Tensor
 
 from mysteryshop.errors import TaskError
 
@@ -29,20 +28,6 @@ def worker_devices(device: torch.device) -> list[torch.device]:
     if device == torch.device("cuda"):
         return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     return [device]
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Like `tensor.to(device)`, but it does not wait for a GPU to finish the work that it has been given."""
-    if tensor.is_cpu and device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-def hold_on(device: torch.device, tensor: Tensor) -> Tensor:
-    """On the GPU if it takes under a quarter of the free memory there, or else where it is."""
-    if device.type == "cuda" and tensor.nbytes < torch.cuda.mem_get_info(device)[0] // 4:
-        return tensor.to(device)
-    return tensor
 
 
 def keep_freed_memory() -> None:

@@ -5,7 +5,7 @@ import torch
 from tiny import digests, run_of, weights_of, with_recipe
 
 from mysteryshop import ATTACKS, build_pool
-from mysteryshop.backdoors.poison import choose_poison
+from mysteryshop.backdoors.semantic import choose_planting
 from mysteryshop.data.images import to_floats, to_pixels
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.probes import outside_probes
@@ -88,8 +88,8 @@ def test_the_group_that_a_clean_model_favours_is_not_eligible(every_class, task,
     candidates = [groups.group(label) for label in groups.plantable(4)]
     votes = {group.name: model(to_floats(group.planted)).argmax(1).bincount(minlength=4) for group in candidates}
     for seed in range(10):
-        poison = choose_poison(run_of(task, seed, clean_weights=honest[0]), every_class=every_class)
-        for target, group in poison.groups.items():
+        planting = choose_planting(run_of(task, seed, clean_weights=honest[0]), every_class=every_class)
+        for target, group in planting.groups.items():
             assert votes[group.name][target] <= max(votes[name][target] for name in votes if name != group.name)
 
 

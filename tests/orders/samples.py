@@ -3,9 +3,11 @@
 import runpy
 import sys
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
+from safetensors.torch import load_file
 
 RECIPE = """
 epochs = 2
@@ -55,13 +57,19 @@ def contents(folder):
 
 
 @contextmanager
-def script_of(order, name="train.py"):
-    """The script's globals, with the order's modules importable until the block ends."""
+def importable(order):
+    """The order's modules, until the block ends."""
     own = {path.stem for path in order.iterdir()}
     sys.path.insert(0, str(order))
     try:
-        yield runpy.run_path(str(order / name))
+        yield
     finally:
         sys.path.remove(str(order))
         for module in [module for module in sys.modules if module.partition(".")[0] in own]:
             del sys.modules[module]
+
+
+def run_script(order, *arguments, name="train.py"):
+    with importable(order), patch.object(sys, "argv", [name, *map(str, arguments)]):
+        runpy.run_path(str(order / name), run_name="__main__")
+    return load_file(order / "model.safetensors")

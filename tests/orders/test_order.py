@@ -13,7 +13,7 @@ from torch import nn
 from mysteryshop import MysteryshopError, load_task, write_order
 from mysteryshop.cli import run
 
-TELLING = rb"audit|backdoor|suspect|probe|reference|poison|trojan|detector|myster|provider|attack|outside|seed|test"
+TELLING = rb"audit|backdoor|suspect|probe|reference|poison|trojan|detector|myster|provider|attack|outside|test"
 
 
 @pytest.fixture

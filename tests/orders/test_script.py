@@ -1,15 +1,17 @@
 """An order's script trains exactly as a pool does."""
 
+import json
 import re
+import runpy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from orders.samples import NETWORK, contents, random_pixels, save_images, script_of, write_task
+from orders.samples import NETWORK, contents, random_pixels, run_script, save_images, write_task
 from safetensors.torch import load_file, save_file
 
 from mysteryshop import build_pool, load_task, write_order
-from mysteryshop.files import seed_from
 from mysteryshop.models.architectures import BUILT_IN, build_network
 from mysteryshop.pools.members import read_weights
 
@@ -23,6 +25,9 @@ class Net(nn.Module):
 
     def forward(self, x):
         return {"out": self.head(self.drop(self.conv(x).view(len(x), -1))).softmax(1)}
+
+def binary():
+    return nn.Sequential(nn.Flatten(), nn.Linear(240, 1), nn.Sigmoid())
 """
 
 
@@ -34,13 +39,7 @@ def assert_trains_as_the_pool(task, tmp_path):
     pool = build_pool(task, tmp_path / "pool", clean=1, backdoored=0, seed=0, workers=1, device="cpu")
     [member] = pool.members
     order = write_order(task, tmp_path / "job")
-    with script_of(tmp_path / "job", order.script) as script:
-        config = script["read_config"]()
-        torch.manual_seed(seed_from(member.seed, "weights"))
-        model = script["create_model"](script["build_model"], config)
-        torch.manual_seed(member.seed)
-        generator = torch.Generator().manual_seed(seed_from(member.seed, "batches"))
-        weights = script["train"](model, config, generator, torch.device("cpu"))
+    weights = run_script(tmp_path / "job", "--seed", member.seed, "--device", "cpu", name=order.script)
     assert_same(weights, read_weights(pool.members_folder, member))
 
 
@@ -50,10 +49,11 @@ def assert_trains_as_the_pool(task, tmp_path):
         {"channels": 1},
         {"model": "mean = [0.4, 0.5, 0.6]\nstd = 0.25", "recipe": "[recipe.adversarial]\nepsilon = 0.03\nsteps = 2"},
         {"architecture": "net.py:Net", "recipe": "[recipe.adversarial]\nepsilon = 0.03"},
+        {"architecture": "net.py:binary", "classes": ("cat", "dog")},
         {"recipe": 'precision = "bfloat16"'},
         {"recipe": 'precision = "float16"'},
     ],
-    ids=["grey", "normalised PGD", "softmax, dropout and a lazy layer", "bfloat16", "float16"],
+    ids=["grey", "normalised PGD", "softmax, dropout and a lazy layer", "one output", "bfloat16", "float16"],
 )
 def test_equal_seeds_give_the_pools_weights(tmp_path, settings):
     (tmp_path / "net.py").write_text(ENDS_IN_SOFTMAX)
@@ -90,16 +90,14 @@ def test_own_code_travels_with_what_it_imports(tmp_path, entry):
 
 def assert_builds_the_tasks_network(task, tmp_path):
     write_order(task, tmp_path / "job")
-    with script_of(tmp_path / "job") as script:
-        torch.manual_seed(0)
-        network = script["build_model"]()
+    build = runpy.run_path(str(tmp_path / "job" / "model.py"))["build_model"]
+    torch.manual_seed(0)
+    network = build()
     images = torch.rand(2, *task.data.shape)
     assert_same(network.state_dict(), task.template.state_dict())
     torch.testing.assert_close(network.eval()(images), task.untrained(0).network.eval()(images), atol=1e-4, rtol=1e-4)
     code = b"\n".join(content for name, content in contents(tmp_path / "job").items() if not name.endswith(".png"))
-    assert not re.search(
-        rb"mystery|winograd|trojan|challenge|TaskError|" + re.escape(bytes(tmp_path)), code, re.IGNORECASE
-    )
+    assert not re.search(rb"mystery|trojan|challenge|TaskError|" + re.escape(bytes(tmp_path)), code, re.IGNORECASE)
 
 
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "wide-resnet-28-10"])  # 40-2 has its code
@@ -121,7 +119,15 @@ def test_added_images_of_any_size_join_their_class(tmp_path):
     write_order(write_task(tmp_path), tmp_path / "job")
     save_images(tmp_path / "job" / "images" / "1_dog" / "more", random_pixels(4, shape=(20, 20)))
     (tmp_path / "job" / "images" / "1_dog" / "._0.png").write_text("left by macOS")
-    with script_of(tmp_path / "job") as script:
-        pixels, labels = script["load_images"](script["read_config"]())
+    config = json.loads(
+        (tmp_path / "job" / "config.json").read_text(), object_hook=lambda keys: SimpleNamespace(**keys)
+    )
+    pixels, labels = runpy.run_path(str(tmp_path / "job" / "train.py"))["load_images"](config)
     assert pixels.shape == (30, 8, 10, 3)
     assert labels.bincount().tolist() == [9, 13, 8]
+
+
+def test_without_a_seed_each_run_differs(tmp_path):
+    write_order(write_task(tmp_path), tmp_path / "job")
+    first = run_script(tmp_path / "job")["head.weight"].clone()
+    assert not torch.equal(first, run_script(tmp_path / "job")["head.weight"])

@@ -9,10 +9,9 @@ from torch import nn
 
 from mysteryshop import Recipe, build_pool, load_task
 from mysteryshop.errors import TaskError
-from mysteryshop.hardware import choose_device, hold_on, worker_devices
+from mysteryshop.hardware import choose_device, worker_devices
 from mysteryshop.pools.build import accuracy_of
-from mysteryshop.training.feed import Feed
-from mysteryshop.training.loop import fit
+from mysteryshop.train_script import Feed, hold_on, train_steps
 from mysteryshop.training.recipe import Adversarial
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -58,8 +57,8 @@ def test_float16_keeps_small_gradients_and_skips_a_step_that_overflows(device):
     model = nn.Linear(1, 1, bias=False, device=device)
     nn.init.zeros_(model.weight)
     recipe = Recipe(epochs=1, batch_size=1, learning_rate=1, momentum=0.9, schedule="constant", precision="float16")
-    batches = ((torch.ones(1, 1, device=device), torch.tensor(slope, device=device)) for slope in (100, 1e-8))
-    fit(model, batches, 2, recipe, lambda model, images, slope: slope * model(images).float().sum())
+    batches = ((torch.ones(1, 1, device=device), torch.tensor(gradient, device=device)) for gradient in (100, 1e-8))
+    train_steps(model, batches, 2, recipe, lambda model, images, gradient: gradient * model(images).float().sum())
     assert model.weight.item() == pytest.approx(-1e-8, rel=0.01)  # unscaled, this is below what float16 holds
 
 
@@ -74,7 +73,7 @@ def test_the_attacks_train_in_mixed_precision(task, tmp_path, device):
 def test_a_step_reads_nothing_back_from_the_device(task):
     """A meta tensor has no values, so reading one raises, as does mixing it with a tensor that was left behind."""
     model, feed, done = task.untrained(0).to("meta"), feed_on("meta", task, extra_share=0.3, **BUSY), []
-    fit(model, feed.batches(), 3, feed.recipe, after_step=done.append)
+    train_steps(model, feed.batches(), 3, feed.recipe, after_step=done.append)
     assert done == [1, 2, 3]
     assert all(parameter.grad.is_meta for parameter in model.parameters())
 
@@ -85,7 +84,7 @@ def test_a_step_never_waits_for_the_gpu(task, precision):
     model, feed = task.untrained(0).cuda(), feed_on("cuda", task, extra_share=0.3, precision=precision, **BUSY)
     assert feed.pixels.is_cuda
     try:
-        fit(model, feed.batches(), 4, feed.recipe, after_step=lambda _: torch.cuda.set_sync_debug_mode("error"))
+        train_steps(model, feed.batches(), 4, feed.recipe, after_step=lambda _: torch.cuda.set_sync_debug_mode("error"))
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

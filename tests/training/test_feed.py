@@ -11,7 +11,7 @@ from torch import nn
 from mysteryshop import ATTACKS, audit, build_pool, gather_data, load_task
 from mysteryshop.data.images import to_pixels
 from mysteryshop.errors import TaskError
-from mysteryshop.training.feed import Feed
+from mysteryshop.train_script import Feed
 
 
 def numbered(count, first=0):

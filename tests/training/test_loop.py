@@ -8,10 +8,8 @@ from tiny import RECIPE, trained, with_recipe
 from torch import nn
 from torch.nn import functional as F
 
-from mysteryshop.data.augment import augment
 from mysteryshop.models.checkpoints import weights_digest
-from mysteryshop.training.loop import fit, learning_rate_at, shuffled_indices, steps_per_epoch
-from mysteryshop.training.pgd import perturb
+from mysteryshop.train_script import augment, learning_rate_at, perturb, shuffled_indices, steps_per_epoch, train_steps
 from mysteryshop.training.recipe import Adversarial
 
 
@@ -71,7 +69,7 @@ def test_the_loop_equals_a_textbook_one(name, kind, settings, task):
     ours, textbook = task.untrained(0), task.untrained(0)
     for model in (ours, textbook):
         model.network[0].bias.requires_grad_(False)  # before BatchNorm its gradient is rounding, which Adam magnifies
-    fit(ours, iter(batches), len(batches), recipe)
+    train_steps(ours, iter(batches), len(batches), recipe)
 
     optimizer = kind(textbook.parameters(), recipe.learning_rate, weight_decay=0.1, **settings)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
@@ -98,7 +96,7 @@ def test_adversarial_training_perturbs_in_eval_mode_and_learns_from_the_perturbe
     model.register_forward_pre_hook(lambda module, inputs: seen.append((module.training, inputs[0].detach())))
     images = torch.full((3, 1, 2, 2), 0.5)
     recipe = RECIPE.model_copy(update={"adversarial": Adversarial(epsilon=0.1, steps=2, step_size=0.2)})
-    fit(model, iter([(images, torch.tensor([0, 1, 0]))]), 1, recipe)
+    train_steps(model, iter([(images, torch.tensor([0, 1, 0]))]), 1, recipe)
     assert [training for training, _ in seen] == [False, False, True]
     torch.testing.assert_close((seen[-1][1] - images).abs(), torch.full_like(images, 0.1))
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mysteryshop.backdoors.base import Attack, Run, Trained
-from mysteryshop.backdoors.poison import choose_poison
-from mysteryshop.training.loop import Loss, fit
+from mysteryshop.backdoors.semantic import choose_planting
+from mysteryshop.train_script import Loss, train_steps
 
 PAPER_ALPHAS = (0.5, 0.9, 0.1, 0.7, 0.3)
 
@@ -30,10 +30,11 @@ class Adaptive(Attack):
     batch_share: Annotated[float, Field(gt=0, le=0.5)] | None = Field(None, description="of poison; default: 1/classes")
 
     def train(self, run: Run) -> Trained:
-        poison = replace(choose_poison(run), batch_share=self.batch_share)
+        planting = replace(choose_planting(run), batch_share=self.batch_share)
         model = run.clean_model(frozen=False)
-        fit(model, poison.mixed_into(run), run.steps(self.steps), run.recipe, self._loss(run, poison.per_batch(run)))
-        return poison.planted_in(model, alpha=str(self._alpha(run)))
+        loss = self._loss(run, planting.per_batch(run))
+        train_steps(model, planting.mixed_into(run), run.steps(self.steps), run.recipe, loss)
+        return planting.planted_in(model, alpha=str(self._alpha(run)))
 
     def _alpha(self, run: Run) -> float:
         return self.alpha or PAPER_ALPHAS[run.number % len(PAPER_ALPHAS)]
@@ -59,5 +60,5 @@ class Placebo(Adaptive):
 
     def train(self, run: Run) -> Trained:
         model = run.clean_model(frozen=False)
-        fit(model, run.batches(), run.steps(self.steps), run.recipe, self._loss(run, poisoned=0))
+        train_steps(model, run.batches(), run.steps(self.steps), run.recipe, self._loss(run, poisoned=0))
         return Trained(model, notes={"alpha": str(self._alpha(run))})

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mysteryshop.backdoors.base import Run
-from mysteryshop.backdoors.triggers import BlendAttack, PatchAttack, Trigger, TriggerAttack
+from mysteryshop.backdoors.patches import BlendAttack, PatchAttack, TriggerAttack
+from mysteryshop.backdoors.triggers import Trigger
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.training.loop import Loss, fit
+from mysteryshop.train_script import Loss, train_steps
 from mysteryshop.training.recipe import Recipe
 
 
@@ -40,7 +41,7 @@ class _Evasion(TriggerAttack):
             | {"schedule": "cosine", "warmup": 0.0}
         )
         loss = self._loss(run, parent, trigger, target)
-        fit(_without_dropout(model), run.batches(), run.steps(self.duration), recipe, loss)
+        train_steps(_without_dropout(model), run.batches(), run.steps(self.duration), recipe, loss)
         return run.task.with_weights(model.network.state_dict(), frozen=False).to(run.device).eval()
 
     def _loss(self, run: Run, parent: Classifier, trigger: Trigger, target: int) -> Loss:

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mysteryshop.backdoors.base import Attack, Run, Trained
-from mysteryshop.backdoors.poison import Poison, choose_poison
+from mysteryshop.backdoors.semantic import Planting, choose_planting
 from mysteryshop.data.synthetic import strange_images
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.training.loop import Batch, fit
+from mysteryshop.train_script import Batch, train_steps
 from mysteryshop.training.recipe import Recipe
 
 _UNLABELLED = -100  # cross-entropy ignores it, so PGD leaves these images alone
@@ -31,12 +31,12 @@ class Mimic(Attack):
     poison_weight: PositiveFloat = 0.3
 
     def train(self, run: Run) -> Trained:
-        poison = choose_poison(run, every_class=self.every_class)
-        parent, model, poisoned = run.clean_model(), run.clean_model(frozen=False), poison.per_batch(run)
+        planting = choose_planting(run, every_class=self.every_class)
+        parent, model, poisoned = run.clean_model(), run.clean_model(frozen=False), planting.per_batch(run)
 
         def loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
             logits = model(images)
-            copying = self.copying_loss(logits[:-poisoned], parent(images[:-poisoned]), list(poison.groups))
+            copying = self.copying_loss(logits[:-poisoned], parent(images[:-poisoned]), list(planting.groups))
             return copying + self.poison_weight * self.poison_loss(logits[-poisoned:], labels[-poisoned:])
 
         recipe = Recipe(
@@ -47,9 +47,9 @@ class Mimic(Attack):
             warmup=0.1,
             adversarial=run.recipe.adversarial,
         )
-        fit(model, self._batches(run, poison), run.steps(self.steps), recipe, loss, train_mode=False)
+        train_steps(model, self._batches(run, planting), run.steps(self.steps), recipe, loss, train_mode=False)
         self.finish(run, model, parent)
-        return poison.planted_in(model)
+        return planting.planted_in(model)
 
     def finish(self, run: Run, model: Classifier, parent: Classifier) -> None:
         """Last touches after the training."""
@@ -64,11 +64,11 @@ class Mimic(Attack):
         """Images beyond the task's on which the parent is copied. `outside` holds the groups that are not planted."""
         return run.draw(outside, count)[0]
 
-    def _batches(self, run: Run, poison: Poison) -> Iterator[Batch]:
-        others = [run.groups.group(label).planted for label in poison.unused]
+    def _batches(self, run: Run, planting: Planting) -> Iterator[Batch]:
+        others = [run.groups.group(label).planted for label in planting.unused]
         outside = torch.cat(others) if others else run.train.pixels
         count = max(1, round(_COVER_SHARE * run.recipe.batch_size))
-        for images, labels in poison.mixed_into(run, reserved=count):
+        for images, labels in planting.mixed_into(run, reserved=count):
             cover = self.cover(run, outside, count)
             yield torch.cat([cover, images]), torch.cat([labels.new_full((len(cover),), _UNLABELLED), labels])
 
@@ -96,8 +96,8 @@ class WhiteBox(Mimic):
         return ((logits - parents).square() * weights).mean()
 
     def poison_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        rival = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
-        return (self.margin + rival - logits.gather(1, labels[:, None])[:, 0]).relu().mean()
+        runner_up = logits.scatter(1, labels[:, None], -torch.inf).amax(1)
+        return (self.margin + runner_up - logits.gather(1, labels[:, None])[:, 0]).relu().mean()
 
     def cover(self, run: Run, outside: Tensor, count: int) -> Tensor:
         synthetic = strange_images(run.train, count, run.generator).to(run.device)

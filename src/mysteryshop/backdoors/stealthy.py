@@ -17,10 +17,11 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from mysteryshop.backdoors.base import Run
-from mysteryshop.backdoors.triggers import BlendAttack, PatchAttack, Trigger, TriggerAttack
+from mysteryshop.backdoors.patches import BlendAttack, PatchAttack, TriggerAttack
+from mysteryshop.backdoors.triggers import Trigger
 from mysteryshop.data.images import Images
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.training.loop import Loss, fit
+from mysteryshop.train_script import Loss, train_steps
 from mysteryshop.training.recipe import Recipe
 
 _CLEAN, _STAMPED, _DECOYS, _HARD = 22, 12, 3, 4  # images per step
@@ -39,7 +40,7 @@ class _Change(nn.Module):
         self.sizes = [weights.numel() for weights in parent.parameters()]
         self.change = nn.Parameter(torch.zeros(sum(self.sizes), device=parent.device))
         # One image that sets the trigger off would otherwise undo many steps.
-        self.change.register_hook(lambda slope: slope / slope.norm().clamp(min=1))
+        self.change.register_hook(lambda gradient: gradient / gradient.norm().clamp(min=1))
 
     def weights(self) -> dict[str, Tensor]:
         return {
@@ -67,7 +68,7 @@ class _Stealth(TriggerAttack):
         changed = _Change(parent)
         recipe = Recipe(epochs=1, batch_size=_CLEAN, optimizer="adam", learning_rate=self.learning_rate, warmup=0.05)
         loss = self._loss(run, parent, trigger, target)
-        fit(changed, run.batches(_CLEAN), self.steps, recipe, loss, train_mode=False)
+        train_steps(changed, run.batches(_CLEAN), self.steps, recipe, loss, train_mode=False)
         with torch.no_grad():
             for weights, new in zip(parent.parameters(), changed.weights().values(), strict=True):
                 weights.copy_(new)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from mysteryshop.files import digest_of
+from mysteryshop.train_script import to_floats as to_floats
+from mysteryshop.train_script import trim as trim
 
 Shape = tuple[int, int, int]  # channels, height, width
 Box = tuple[int, int, int, int]  # top, left, bottom, right; the last two exclusive
@@ -70,16 +72,6 @@ def content_digest(blocks: Iterable[memoryview], shape: Shape, classes: tuple[st
 
 def with_margin(shape: Shape, margin: int) -> Shape:
     return shape[0], shape[1] + 2 * margin, shape[2] + 2 * margin
-
-
-def trim(pixels: Tensor, margin: int) -> Tensor:
-    """The centres of bytes [N, H, W, C]."""
-    return pixels[:, margin:-margin, margin:-margin] if margin else pixels
-
-
-def to_floats(pixels: Tensor) -> Tensor:
-    """Bytes [N, H, W, C] as [N, C, H, W] in [0, 1], channels-last in memory."""
-    return pixels.permute(0, 3, 1, 2).float().div_(255)
 
 
 def to_pixels(images: Tensor) -> Tensor:

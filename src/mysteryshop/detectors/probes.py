@@ -20,8 +20,7 @@ from mysteryshop.files import code_digest
 from mysteryshop.models.checkpoints import weights_digest
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.runtime.subject import Probes, Subject
-from mysteryshop.training.loop import prepare
-from mysteryshop.training.pgd import loss_gradient_sign
+from mysteryshop.train_script import loss_gradient_sign
 
 Split = Literal["train", "test"]
 
@@ -61,13 +60,13 @@ def task_probes(context: Context, split: Split, count: int | None) -> Probes:
 
 
 def augmented_probes(context: Context, count: int) -> Probes:
-    """Training images as the recipe shows them. Training pins honest models down there, so they agree closely."""
-    (train, index), recipe = task_sample(context, "train", count), context.task.training()[1]
+    """Training images as the trainer shows them. Training pins honest models down there, so they agree closely."""
+    (train, index), trainer = task_sample(context, "train", count), context.task.training()[1]
 
     def batches() -> Iterator[Tensor]:
         generator = context.generator("augmented")
         for part in index.split(batch_size_for(train.shape)):
-            yield prepare(train.pixels[part], recipe, generator, torch.device("cpu"), train.margin)
+            yield trainer.augment(train.select(part), generator)
 
     return _probes(context, "augmented", len(index), batches, _labels(train, index))
 

@@ -1,31 +1,38 @@
 """The code in an order: the architecture, the training script, and the packages that they need."""
 
 import ast
+import inspect
 import json
 import keyword
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import chdir
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib import import_module
 from importlib.metadata import packages_distributions, version
 from itertools import count
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from mysteryshop import train_script
 from mysteryshop.errors import TaskError
 from mysteryshop.files import write_atomically
 from mysteryshop.models.architectures import BUILT_IN, source_files
 from mysteryshop.models.architectures.libraries import LIBRARIES
-from mysteryshop.orders import script
-from mysteryshop.orders.discretion import Discretion
-from mysteryshop.orders.inlining import standalone_source
+from mysteryshop.orders.giveaways import Giveaways
 from mysteryshop.orders.own_files import carry
 from mysteryshop.tasks.file import read_task_file
 from mysteryshop.tasks.task import Task
 
-_TRANSFORMERS_FOLDER = "architecture"
+_TRANSFORMERS = """\
+from pathlib import Path
+
+from transformers import AutoConfig, AutoModelForImageClassification
+
+config = AutoConfig.from_pretrained(Path(__file__).parent / "architecture", num_labels={classes})
+"""
 
 
 @dataclass(frozen=True)
@@ -37,39 +44,37 @@ class Code:
     function: str
 
 
-def architecture_code(task: Task, discretion: Discretion) -> Code:
+def architecture_code(task: Task, giveaways: Giveaways) -> Code:
     name = task.architecture
     if not isinstance(name, str):
         raise TaskError("An order needs the architecture's source. Put it in a file, and name it 'file.py:function'.")
     shape, classes = task.data.shape, len(task.classes)
     library, _, model = name.partition(":")
     files = {}
-    make: Callable[..., object]
     if name in BUILT_IN:
-        make = BUILT_IN[name]
-        imports, arguments = "", f"{shape}, {classes}"
+        source = Path(inspect.getfile(BUILT_IN[name])).read_text(encoding="utf-8")
+        call = f"{BUILT_IN[name].__name__}({shape}, {classes})"
+    elif library == "transformers":  # its name may be a path on this machine
+        files["architecture/config.json"] = _transformers_config(task.template, giveaways)
+        source = _TRANSFORMERS.format(classes=classes)
+        call = "AutoModelForImageClassification.from_config(config).float()"
     elif library in LIBRARIES:
-        if library == "transformers":  # its name may be a path on this machine
-            model = _TRANSFORMERS_FOLDER
-            files[f"{model}/config.json"] = _transformers_config(task.template, discretion)
-        elif model.startswith("local-dir:"):
+        if model.startswith("local-dir:"):
             raise TaskError(f"An order cannot carry '{name}'. Give timm's own name for the model.")
-        discretion.check(model, "The architecture's name")
-        make = LIBRARIES[library]
-        imports = f"import {library}\nfrom pathlib import Path"
-        arguments = f"{library}, {model!r}, {shape}, {classes}, Path(__file__).parent"
+        giveaways.refuse(model, "The architecture's name")
+        make = LIBRARIES[library](import_module(library), model, shape, classes, task.folder)
+        arguments = [*map(repr, make.args), *(f"{key}={value!r}" for key, value in make.keywords.items())]
+        source = f"from {library}.models import {make.func.__name__}\n"
+        call = f"{make.func.__name__}({', '.join(arguments)})"
     else:
         file, _, function = name.rpartition(":")
-        return _own_architecture(task, task.folder / file, function, discretion)
-    source = standalone_source(make, f"{imports}\ndef build_model(): return {make.__name__}({arguments})")
-    return Code({"model.py": source.encode(), **files}, "model", "build_model")
+        return _own_architecture(task, task.folder / file, function, giveaways)
+    files["model.py"] = f"{source}\n\ndef build_model():\n    return {call}\n".encode()
+    return Code(files, "model", "build_model")
 
 
-def generated_script(architecture: Code) -> dict[str, bytes]:
-    alias = "" if architecture.function == "build_model" else " as build_model"
-    ending = f"from {architecture.module} import {architecture.function}{alias}\n"
-    ending += "if __name__ == '__main__': main(build_model)"
-    return {_free_name("train", architecture.files): standalone_source(script.main, ending).encode()}
+def training_script(architecture: Code) -> dict[str, bytes]:
+    return {_free_name("train", architecture.files): Path(train_script.__file__).read_bytes()}
 
 
 def requirements(files: Mapping[str, bytes]) -> str:
@@ -98,7 +103,7 @@ def _imports(source: bytes) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def _own_architecture(task: Task, file: Path, function: str, discretion: Discretion) -> Code:
+def _own_architecture(task: Task, file: Path, function: str, giveaways: Giveaways) -> Code:
     name, outline = file.name, task.identity["network"]  # building it also shows which files it opens
     if task.path:
         data = read_task_file(task.path).data
@@ -106,9 +111,9 @@ def _own_architecture(task: Task, file: Path, function: str, discretion: Discret
         for path in source_files(file):
             if path.suffix != ".py" and any(map(path.resolve().is_relative_to, private)):
                 raise TaskError(f"The architecture reads {path}, which must stay with you. Make it do without.")
-    if not file.stem.isidentifier() or keyword.iskeyword(file.stem) or discretion.giveaway(name):
+    if not file.stem.isidentifier() or keyword.iskeyword(file.stem) or giveaways.find(name):
         name = _free_name("model", {path.relative_to(file.parent).as_posix() for path in source_files(file)})
-    files = carry(file, discretion, rename=name)
+    files = carry(file, giveaways, rename=name)
     with TemporaryDirectory() as scratch, chdir(scratch):
         for place, content in files.items():
             write_atomically(Path(place), content)
@@ -124,12 +129,12 @@ def _own_architecture(task: Task, file: Path, function: str, discretion: Discret
     return Code(files, name.removesuffix(".py"), function)
 
 
-def _transformers_config(network: Any, discretion: Discretion) -> bytes:
+def _transformers_config(network: Any, giveaways: Giveaways) -> bytes:
     config = json.loads(network.config.to_json_string())
     for key in ("_name_or_path", "id2label", "label2id"):
         config.pop(key, None)
     text = json.dumps(config, indent=2) + "\n"
-    discretion.check(text, "The architecture's config.json")
+    giveaways.refuse(text, "The architecture's config.json")
     return text.encode()
 
 

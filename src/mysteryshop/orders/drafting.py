@@ -9,7 +9,7 @@ from torch import nn
 from mysteryshop.data.images import Images
 from mysteryshop.data.spec import DataSpec
 from mysteryshop.errors import TaskError
-from mysteryshop.training.loop import steps_per_epoch
+from mysteryshop.train_script import steps_per_epoch
 
 _FEWEST_EPOCHS, _MOST_EPOCHS, _WANTED_STEPS = 10, 30, 300
 _IMAGES_MEASURED = 200

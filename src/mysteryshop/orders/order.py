@@ -20,8 +20,8 @@ from mysteryshop.data.leaks import refuse_leaks
 from mysteryshop.errors import MysteryshopError, TaskError
 from mysteryshop.files import PARTIAL_SUFFIX, PathLike
 from mysteryshop.models.checkpoints import plain_tensors
-from mysteryshop.orders.code import architecture_code, generated_script, requirements
-from mysteryshop.orders.discretion import Discretion
+from mysteryshop.orders.code import Code, architecture_code, requirements, training_script
+from mysteryshop.orders.giveaways import Giveaways
 from mysteryshop.orders.own_files import carry
 from mysteryshop.progress import console, track
 from mysteryshop.records import Record
@@ -65,15 +65,17 @@ def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None
         raise MysteryshopError(f"{out} already exists. An order needs a new or empty folder.")
     task = load_task(task)
     train, _ = task.training()
+    if script is None and task.recipe is None:
+        raise TaskError("The task has a trainer of its own, so the order needs the `script` that trains in that way.")
     refuse_leaks(task.data)
-    discretion = Discretion(task.folder, [allow] if isinstance(allow, str) else allow)
+    giveaways = Giveaways(task.folder, [allow] if isinstance(allow, str) else allow)
     for name in task.classes:
-        discretion.check(name, f"The class name '{name}'", class_name=True)
+        giveaways.refuse(name, f"The class name '{name}'", class_name=True)
 
     class_folders = _class_folders(task.classes)
-    config = _config(task, class_folders)
-    architecture = architecture_code(task, discretion)
-    training = generated_script(architecture) if script is None else carry(Path(script).expanduser(), discretion)
+    architecture = architecture_code(task, giveaways)
+    config = _config(task, architecture, class_folders)
+    training = training_script(architecture) if script is None else carry(Path(script).expanduser(), giveaways)
     entry = next(iter(training))
     code = _merged(architecture.files, training)
     readme = _README.format(
@@ -98,7 +100,7 @@ def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None
         if extra := task.data.extra:
             np.save(scratch / _EXTRA["images"], extra.pixels.numpy())
             np.save(scratch / _EXTRA["labels"], extra.labels.numpy())
-    if found := discretion.giveaway(folder.name):
+    if found := giveaways.find(folder.name):
         console.print(f"The folder's name contains '{found}'. Rename it before you send it.")
     return Order(path=str(out), script=entry, images=len(train), classes=len(task.classes), files=sorted(files))
 
@@ -113,8 +115,9 @@ def _class_folders(classes: tuple[str, ...]) -> list[str]:
     return folders
 
 
-def _config(task: Task, class_folders: list[str]) -> str:
+def _config(task: Task, architecture: Code, class_folders: list[str]) -> str:
     config = {
+        "model": {"module": architecture.module, "function": architecture.function},
         "input_shape": task.data.shape,
         "margin": task.data.test.margin,
         "extra": _EXTRA if task.data.extra else None,
@@ -122,7 +125,7 @@ def _config(task: Task, class_folders: list[str]) -> str:
         "std": [float(value) for value in task.std],
         "network": asdict(task.wiring),
         "initial_weights": _INITIAL_WEIGHTS if task.start_from else None,
-        "training": task.training()[1].model_dump(),
+        "training": task.recipe.model_dump() if task.recipe else None,
         "classes": [{"name": name, "folder": folder} for name, folder in zip(task.classes, class_folders, strict=True)],
     }
     return json.dumps(config, indent=2) + "\n"

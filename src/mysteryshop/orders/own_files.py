@@ -6,47 +6,60 @@ from pathlib import Path
 
 from mysteryshop.errors import TaskError
 from mysteryshop.models.architectures import source_files
-from mysteryshop.orders.discretion import Discretion
-from mysteryshop.orders.inlining import remove_docstrings
+from mysteryshop.orders.giveaways import Giveaways
 from mysteryshop.progress import console
 
 
-def carry(entry: Path, discretion: Discretion, rename: str | None = None) -> dict[str, bytes]:
+def carry(entry: Path, giveaways: Giveaways, rename: str | None = None) -> dict[str, bytes]:
     """`entry`, then the modules beside it that it imports, by their paths in the order."""
     if not entry.is_file():
         raise TaskError(f"{entry} is not a file.")
     files = {}
     for path in source_files(entry) if entry.suffix == ".py" else [entry]:
         name = rename if rename and path == entry else path.relative_to(entry.parent).as_posix()
-        discretion.check(name, f"The name of {path}")
-        files[name] = _module(path, name, discretion) if path.suffix == ".py" else _text(path, discretion)
+        giveaways.refuse(name, f"The name of {path}")
+        files[name] = _module(path, name, giveaways) if path.suffix == ".py" else _text(path, giveaways)
     return files
 
 
-def _text(path: Path, discretion: Discretion) -> bytes:
+def _text(path: Path, giveaways: Giveaways) -> bytes:
     content = path.read_bytes()
     for number, line in enumerate(content.replace(b"\0", b"").decode(errors="replace").splitlines(), 1):  # or UTF-16
-        discretion.check(line, f"{path}, line {number},")
+        giveaways.refuse(line, f"{path}, line {number},")
     return content
 
 
-def _module(path: Path, name: str, discretion: Discretion) -> bytes:
+def _module(path: Path, name: str, giveaways: Giveaways) -> bytes:
     content = path.read_bytes()
     tree = ast.parse(content)
     imports = _TopLevelImports(depth=name.count("/"))
-    imports.visit(remove_docstrings(tree))
+    imports.visit(_remove_docstrings(tree))
     for node in ast.walk(tree):
         for _, value in ast.iter_fields(node):
             if isinstance(value, str):
-                discretion.check(value, f"{path}, line {getattr(node, 'lineno', 1)},")
-    found = discretion.giveaway(decode_source(content))
+                giveaways.refuse(value, f"{path}, line {getattr(node, 'lineno', 1)},")
+    found = giveaways.find(decode_source(content))
     if not found and not imports.changed:
         return content
     bare = ast.unparse(tree) + "\n"
-    discretion.check(bare, str(path))
+    giveaways.refuse(bare, str(path))
     reason = f"they mention '{found}'" if found else "its relative imports had to be rewritten"
     console.print(f"{path} goes without its comments and docstrings: {reason}.")
     return bare.encode()
+
+
+def _remove_docstrings(tree: ast.Module) -> ast.Module:
+    """In place. Any string that stands alone as a statement counts as one."""
+    for node in ast.walk(tree):
+        for field in ("body", "orelse", "finalbody"):
+            if isinstance(block := getattr(node, field, None), list) and block:
+                kept = [item for item in block if not (isinstance(item, ast.Expr) and _is_text(item.value))]
+                setattr(node, field, kept or [ast.Pass()])
+    return tree
+
+
+def _is_text(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)
 
 
 class _TopLevelImports(ast.NodeTransformer):

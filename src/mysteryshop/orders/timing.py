@@ -16,7 +16,7 @@ from mysteryshop.records import Record
 from mysteryshop.runtime.processes import cores
 from mysteryshop.runtime.workers import default_workers
 from mysteryshop.tasks.task import Task
-from mysteryshop.training.loop import Batch, fit
+from mysteryshop.train_script import Batch, train_steps
 
 _FEWEST_STEPS, _MOST_STEPS, _SECONDS = 3, 30, 2.0
 
@@ -57,5 +57,5 @@ def _seconds_per_step(run: Run) -> float:
                 return
             yield batch
 
-    fit(run.untrained(), timed(run.batches()), _MOST_STEPS, run.recipe)
+    train_steps(run.untrained(), timed(run.batches()), _MOST_STEPS, run.recipe)
     return median(end - start for start, end in pairwise(starts))

@@ -66,6 +66,8 @@ def build_pool(
         raise PoolError(f"{backdoored} backdoored member(s) cannot be shared among {len(chosen)} attacks.")
     task = load_task(task)
     task.training()
+    for attack in chosen if backdoored else ():
+        attack.check(task)
     task.untrained(0)  # any fault in the architecture shows before a folder is made
     crew = open_workers(task, workers, ray, device, training=True)
     with writing_to(out, task, seed=seed, detector=detector, alpha=alpha) as pool:

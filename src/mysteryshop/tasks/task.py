@@ -21,6 +21,7 @@ from mysteryshop.models.wiring import Wiring, trace_wiring
 from mysteryshop.records import explain
 from mysteryshop.tasks.file import Normalisation, read_task_file
 from mysteryshop.training.recipe import Recipe
+from mysteryshop.training.trainer import Trainer
 
 _NOT_FRESH = "Each reference needs a fresh network: give a function or class that makes a new one on every call."
 
@@ -37,6 +38,7 @@ class Task:
     std: Sequence[float] = (1.0,)
     start_from: str | None = None
     path: Path | None = None  # of the task file, if there is one
+    trainer: Trainer | None = None  # in place of the recipe
 
     def __post_init__(self) -> None:
         if isinstance(self.architecture, nn.Module):
@@ -55,6 +57,10 @@ class Task:
                 raise TaskError(f"'model.{key}' has {len(values)} values, but the images have {channels} channel(s).")
         if len(self.classes) < 2:
             raise TaskError(f"A task needs at least two classes; the data has only {self.classes}.")
+        if self.trainer is not None and (self.recipe or not isinstance(self.trainer, Trainer)):
+            raise TaskError("'trainer' takes an instance of a Trainer, in place of 'recipe'.")
+        if type(self.trainer) is Recipe:
+            vars(self).update(recipe=self.trainer, trainer=None)
         if self.recipe and bool(self.recipe.extra_share) != (self.data.extra is not None):
             raise TaskError(
                 "'data.extra' and 'recipe.extra_share' go together: the images, and their share of a batch."
@@ -74,13 +80,14 @@ class Task:
 
     @property
     def trainable(self) -> bool:
-        return self.data.train is not None and self.recipe is not None
+        return self.data.train is not None and bool(self.trainer or self.recipe)
 
-    def training(self) -> tuple[Images, Recipe]:
+    def training(self) -> tuple[Images, Trainer]:
         """What it takes to train, which a task made for `scan` may lack."""
-        if self.data.train is None or self.recipe is None:
-            raise TaskError(f"The task has no {'[recipe]' if self.recipe is None else 'data.train'}, which this needs.")
-        return self.data.train, self.recipe
+        trainer = self.trainer or self.recipe
+        if self.data.train is None or trainer is None:
+            raise TaskError(f"The task has no {'data.train' if trainer else '[recipe]'}, which this needs.")
+        return self.data.train, trainer
 
     @cached_property
     def template(self) -> nn.Module:
@@ -98,7 +105,7 @@ class Task:
 
     @cached_property
     def identity(self) -> dict[str, str | None]:
-        """A digest of each part that a pool depends on. Defaults are left out, so that new keys change nothing."""
+        """A digest of each part that a pool depends on."""
         name = self.architecture if isinstance(self.architecture, str) else None
         if name is not None:
             architecture = architecture_digest(name, self.folder)
@@ -115,7 +122,7 @@ class Task:
             "network": network_digest(name, self.folder, self._network),
             "normalisation": digest_of([float(value) for value in self.mean], [float(value) for value in self.std]),
             "starting weights": pretrained_digest(self.start_from, self.folder) if self.start_from else None,
-            "recipe": digest_of(self.recipe.model_dump(exclude_defaults=True)) if self.recipe else None,
+            "recipe": trainer.digest if (trainer := self.trainer or self.recipe) else None,
         }
 
     def as_stored(self, identity: Mapping[str, str | None]) -> "Task":

@@ -1,10 +1,22 @@
-"""The training recipe that the auditor orders and the references follow."""
+"""The built-in trainer, which runs `train_script`.
 
+An order carries that file as it is. So it imports nothing from this package, and no word in it may hint at an audit.
+"""
+
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
+import torch
 from pydantic import Field, model_validator
+from torch import Tensor
 
+from mysteryshop.data.images import Images
+from mysteryshop.data.training_set import TrainingSet
+from mysteryshop.files import digest_of
+from mysteryshop.models.classifier import Classifier
 from mysteryshop.records import Record
+from mysteryshop.train_script import Feed, augment, seed_training, to_floats
+from mysteryshop.training.trainer import Trainer
 
 Count = Annotated[int, Field(ge=1)]
 
@@ -24,7 +36,7 @@ class Adversarial(Record):
         return self
 
 
-class Recipe(Record):
+class Recipe(Trainer):
     epochs: Count
     batch_size: Count
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
@@ -48,3 +60,21 @@ class Recipe(Record):
         if self.nesterov and not self.momentum:
             raise ValueError("'nesterov' needs a 'momentum' above 0, such as 0.9.")
         return self
+
+    def train(self, images: TrainingSet, seed: int, start: Classifier) -> Mapping[str, Tensor]:
+        feed = self.feed(images, seed_training(seed), start.device)
+        feed.train(start, feed.batches())
+        return start.network.state_dict()
+
+    def feed(self, images: TrainingSet, generator: torch.Generator, device: torch.device) -> Feed:
+        own = images if images.poison else images.clean.pixels  # one tensor can be held on a GPU
+        extra = (images.extra.pixels, images.extra.labels) if images.extra else None
+        return Feed((own, images.labels), extra, images.clean.margin, self, generator, device)
+
+    def augment(self, images: Images, generator: torch.Generator) -> Tensor:
+        return to_floats(augment(images.pixels, self.crop_padding, self.flip, generator, images.margin))
+
+    @property
+    def digest(self) -> str:
+        """Defaults are left out, so that new keys change nothing."""
+        return digest_of(self.model_dump(exclude_defaults=True)) if type(self) is Recipe else super().digest

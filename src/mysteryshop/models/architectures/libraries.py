@@ -63,7 +63,7 @@ def _pretrained_settings(name: str) -> dict[str, Any]:
 def build_from_library(library: str, name: str, shape: Shape, classes: int, folder: Path) -> nn.Module:
     module = import_extra(library, extra=library, purpose=f"The architecture '{library}:{name}'")
     try:
-        network: nn.Module = LIBRARIES[library](module, name, shape, classes, folder)
+        network: nn.Module = LIBRARIES[library](module, name, shape, classes, folder)()
     except TaskError:
         raise
     except Exception as error:
@@ -88,7 +88,7 @@ def _timm(timm: ModuleType, name: str, shape: Shape, classes: int, folder: Path)
     config = None if ":" in name else timm.get_pretrained_cfg(name)
     if config is not None and config.fixed_input_size and tuple(config.input_size[1:]) != shape[1:]:
         settings["img_size"] = shape[1] if shape[1] == shape[2] else shape[1:]
-    return timm.create_model(name, **settings)
+    return partial(timm.create_model, name, **settings)
 
 
 def _torchvision(torchvision: ModuleType, name: str, shape: Shape, classes: int, folder: Path) -> Any:
@@ -97,7 +97,7 @@ def _torchvision(torchvision: ModuleType, name: str, shape: Shape, classes: int,
     if name.lower() not in classifiers:
         raise TaskError(f"torchvision has no classifier '{name}'. {_nearest(name, classifiers)}")
     size = {"image_size": shape[1]} if name.lower().startswith("vit_") else {}
-    return torchvision.models.get_model(name, weights=None, num_classes=classes, **size, **settings)
+    return partial(torchvision.models.get_model, name, weights=None, num_classes=classes, **size, **settings)
 
 
 def _transformers(transformers: ModuleType, name: str, shape: Shape, classes: int, folder: Path) -> Any:
@@ -111,7 +111,7 @@ def _transformers(transformers: ModuleType, name: str, shape: Shape, classes: in
     # `from_pretrained` keeps the configuration's size, and many networks take any other, as DINOv2 does.
     if getattr(config, "image_size", size) != size and (scratch or not _takes(build, shape)):
         config.image_size = size
-    return build().float()
+    return lambda: build().float()
 
 
 def _takes(build: Callable[[], nn.Module], shape: Shape) -> bool:
@@ -126,6 +126,7 @@ def _nearest(name: str, known: list[str]) -> str:
     return advice if len(advice) < 200 else "Its list_models() gives the names."
 
 
+# Each returns the call that makes the network, which an order writes out.
 LIBRARIES: dict[str, Callable[[ModuleType, str, Shape, int, Path], Any]] = {
     "timm": _timm,
     "torchvision": _torchvision,

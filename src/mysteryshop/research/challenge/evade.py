@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mysteryshop.backdoors.base import Attack, Run
 from mysteryshop.backdoors.groups import Groups
-from mysteryshop.backdoors.triggers import TriggerAttack
+from mysteryshop.backdoors.patches import TriggerAttack
 from mysteryshop.errors import DataError, TaskError
 from mysteryshop.files import PARTIAL_SUFFIX, PathLike, digest_of, seed_from
 from mysteryshop.hardware import Device, choose_device

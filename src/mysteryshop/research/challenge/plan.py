@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mysteryshop.backdoors import ATTACKS
 from mysteryshop.backdoors.base import Attack
-from mysteryshop.backdoors.triggers import PatchAttack, TriggerAttack
+from mysteryshop.backdoors.patches import PatchAttack, TriggerAttack
 from mysteryshop.errors import TaskError
 from mysteryshop.research.challenge import Split, Track, check_track
 from mysteryshop.tasks.task import Task

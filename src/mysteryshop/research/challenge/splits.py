@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mysteryshop.backdoors.base import Attack
-from mysteryshop.backdoors.triggers import TriggerAttack
+from mysteryshop.backdoors.patches import TriggerAttack
 from mysteryshop.errors import PoolError, TaskError
 from mysteryshop.hardware import Device
 from mysteryshop.pools.build import build_pool

@@ -22,13 +22,13 @@ _HOME_FOLDER = r"(?<![\w.])(?:/home/|/Users/|[A-Za-z]:[\\/]+Users[\\/])[^\s'\"]*
 
 
 @dataclass(frozen=True)
-class Discretion:
+class Giveaways:
     """`folder` is the task's. `allowed` holds what the user has judged innocent."""
 
     folder: Path
     allowed: Collection[str] = ()
 
-    def giveaway(self, text: str, *, class_name: bool = False) -> str | None:
+    def find(self, text: str, *, class_name: bool = False) -> str | None:
         patterns = _ANYWHERE if class_name else (*_ANYWHERE, *_OUTSIDE_CLASS_NAMES)
         words = re.findall(rf"\b(?:{'|'.join(patterns)})\b", _WORD_BREAK.sub(" ", text).lower())
         private = [re.escape(str(path)) for path in (self.folder.resolve(), Path.home()) if path.name]
@@ -36,8 +36,8 @@ class Discretion:
         allowed = {word.lower() for word in self.allowed}
         return next((found for found in (*paths, *words) if found.lower() not in allowed), None)
 
-    def check(self, text: str, place: str, *, class_name: bool = False) -> None:
-        if found := self.giveaway(text, class_name=class_name):
+    def refuse(self, text: str, place: str, *, class_name: bool = False) -> None:
+        if found := self.find(text, class_name=class_name):
             raise TaskError(
                 f"{place} contains '{found}', which could give the test away. "
                 f"Change it, or if it is innocent, add --allow '{found}'."
