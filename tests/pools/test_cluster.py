@@ -43,7 +43,7 @@ signals, trained = pathlib.Path({signals!r}), []
 
 
 def stall(network, inputs):
-    if network.training and network not in trained and (signals / "stall").exists():
+    if "ON_A_NODE" in os.environ and network.training and network not in trained and (signals / "stall").exists():
         import ray
 
         trained.append(network)
@@ -129,13 +129,14 @@ def cluster(tmp_path_factory):
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every process on loopback, whoever imports Ray first
         }
         (folder / "site").mkdir()
         (folder / "site" / "sitecustomize.py").write_text(BARRIER.format(folder=str(tmp_path_factory.getbasetemp())))
         for_nodes = environment | {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")])),
             "TMPDIR": name,
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "ON_A_NODE": "1",
             "RAY_memory_monitor_refresh_ms": "0",  # other tests' memory is no reason to kill a worker
             "RAY_health_check_failure_threshold": "100",  # nor is their load a reason to give a node up
             "RAY_worker_register_timeout_seconds": "300",
