@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from mysteryshop.research.challenge.examining import cache_for
 from setups import SEED, hundred_classes, zoo
 
 import mysteryshop
@@ -20,7 +21,6 @@ from mysteryshop.detectors.triggers.scanner import engine_for
 from mysteryshop.hardware import keep_freed_memory
 from mysteryshop.pools.members import weights_path
 from mysteryshop.research.challenge.answers import read_answers
-from mysteryshop.research.challenge.examining import cache_for
 from mysteryshop.research.challenge.layout import MODEL, open_subject
 from mysteryshop.research.evaluation.metrics import rate_interval
 
@@ -177,7 +177,7 @@ class Bench:
     def timing(self):
         """At its published settings, Neural Cleanse cannot stop before its 25th round."""
         pool, seconds = self.pool, []
-        model = pool.subject(pool.references[0], torch.device("cpu")).load()
+        model = pool.example(pool.references[0], torch.device("cpu")).subject.load()
         for detector in ("trigger-search", "neural-cleanse:early_stop=false,rounds=1"):
             started = time.process_time()
             mysteryshop.DETECTORS.make(detector).search(engine_for(model, Context(pool.task, 0)))

@@ -24,14 +24,14 @@ from torch import nn
 from mysteryshop import DETECTORS, Recipe, Task, build_pool
 from mysteryshop.backdoors import ATTACKS
 from mysteryshop.data.dataset import DataSpec, read_dataset
-from mysteryshop.detectors.base import Context
+from mysteryshop.detectors.examples import Example
 from mysteryshop.detectors.standalone import Standalone
 from mysteryshop.detectors.triggers.scanner import Scanner
 from mysteryshop.files import digest_of, write_atomically
 from mysteryshop.hardware import keep_freed_memory
 from mysteryshop.pools.members import read_members, read_trigger, read_weights
 from mysteryshop.research.evaluation.metrics import auroc, auroc_interval
-from mysteryshop.research.evaluation.separation import Case, scores_of, separation
+from mysteryshop.research.evaluation.separation import scores_of, separation
 from mysteryshop.runtime.subject import Subject
 
 CPU = torch.device("cpu")
@@ -179,8 +179,8 @@ class Bench:
 
 def models(bench, detector):
     """As in `evaluate`: each model is left out in turn, and a learner is cross-fitted on all kinds together."""
-    cases = {kind: [Case(m.name, bench.subject(m), m) for m in members] for kind, members in bench.members.items()}
-    every, context = [case for own in cases.values() for case in own], Context.of(bench.pool)
+    cases = {kind: [Example(bench.subject(m), m, m.name) for m in members] for kind, members in bench.members.items()}
+    every, context = [case for own in cases.values() for case in own], bench.pool.context()
     started = time.process_time()
     scores = scores_of(detector, every, cases["clean"], every, context)
     scores.without(None)
@@ -206,7 +206,7 @@ def _fired(detector, evidence):
 
 def inputs(bench, detector):
     """Triggered against clean images, pooled over the backdoored models."""
-    context, low, high = Context.of(bench.pool), [], []
+    context, low, high = bench.pool.context(), [], []
     for member in bench.members["standard"]:
         model, trigger = bench.subject(member).load(), read_trigger(bench.pool.members_folder, member)
         _, clean, triggered = three_sets(context, trigger, member.target_class, INPUTS)
@@ -217,7 +217,7 @@ def inputs(bench, detector):
 
 def reuse(bench, detector):
     """How near each fine-tuned model is to its own parent, against how near it is to the other parents."""
-    context, folder, low, high = Context.of(bench.pool), bench.pool.parents_folder, [], []
+    context, folder, low, high = bench.pool.context(), bench.pool.parents_folder, [], []
     parents = {parent.name: bench.subject(parent, folder) for parent in read_members(folder)}
     for member in bench.members["evasive"]:
         subject = bench.subject(member)

@@ -13,10 +13,9 @@ import torch
 from setups import SEED, SETUPS
 
 import mysteryshop
-from mysteryshop.detectors.base import Context
 from mysteryshop.hardware import keep_freed_memory
 from mysteryshop.research.evaluation.metrics import rate_interval
-from mysteryshop.research.evaluation.separation import Case, Scores, separation
+from mysteryshop.research.evaluation.separation import Scores, separation
 
 LEAST_ASR = 0.25
 
@@ -68,8 +67,8 @@ def youden(pool, setup, attacks, detectors):
     """The paper's protocol on the references and the members whose attack starts with one of `attacks`."""
     members = [m for m in pool.members if m.clean or (m.attack.startswith(attacks) and m.reaches(LEAST_ASR))]
     members = [member for member in members if not tuned_on(member, setup)]
-    cases = [Case(member.name, pool.subject(member, torch.device("cpu")), member) for member in members]
-    references, context = [case for case in cases if case.truth.clean], Context.of(pool)
+    cases = [pool.example(member, torch.device("cpu")) for member in members]
+    references, context = [case for case in cases if case.truth.clean], pool.context()
     return {
         name: separation(Scores(mysteryshop.DETECTORS.make(name), cases, references, context), cases, cases)
         for name in detectors

@@ -7,13 +7,17 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from mysteryshop import Recipe, Task, gather_data
+from mysteryshop import DETECTORS, Recipe, Task, gather_data, import_pool
 from mysteryshop.backdoors.base import Run, train_honestly
 from mysteryshop.backdoors.groups import Groups
 from mysteryshop.detectors.base import Detector, Evidence
-from mysteryshop.models.checkpoints import plain_tensors, weights_digest
+from mysteryshop.models.checkpoints import plain_tensors, weights_digest, write_checkpoint
 from mysteryshop.pools.members import read_weights
 from mysteryshop.runtime.subject import Subject
+from mysteryshop.runtime.workers import Workers
+from mysteryshop.verdicts.rank_test import RankTest
+from mysteryshop.verdicts.ranks import references_needed
+from mysteryshop.verdicts.scorer import bind
 
 CPU = torch.device("cpu")
 RECIPE = Recipe(epochs=1, batch_size=40, learning_rate=0.05)
@@ -112,6 +116,18 @@ def trained(task, seed=0):
 
 def subject_of(task, tensors):
     return Subject(weights_digest(tensors), lambda: tensors, task, CPU)
+
+
+def rank_test(pool, detector, alpha=0.05):
+    return RankTest(bind(DETECTORS.make(detector), pool, references_needed(alpha), Workers(CPU)), alpha)
+
+
+def import_runs(task, folder, runs, **options):
+    """A pool of clean models, each a set of weights by its file's name."""
+    for name, tensors in runs.items():
+        write_checkpoint(folder / f"{name}.safetensors", tensors)
+    (folder / "labels.csv").write_text("\n".join(["path,backdoored", *(f"{name}.safetensors,0" for name in runs)]))
+    return import_pool(task, folder / "labels.csv", folder / "pool", seed=0, **options)
 
 
 def weights_of(pool, member):

@@ -7,6 +7,7 @@ import math
 from itertools import combinations, permutations
 
 import torch
+from mysteryshop.verdicts.suspects import read_suspect
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
@@ -15,8 +16,7 @@ from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.distances import Comparison
 from mysteryshop.detectors.probes import task_probes
 from mysteryshop.hardware import keep_freed_memory
-from mysteryshop.runtime.subject import Cache
-from mysteryshop.verdicts.suspects import read_suspect
+from mysteryshop.runtime.cache import Cache
 from timings.clock import timed_call
 from timings.tables import cell, duration, speed_up, table
 

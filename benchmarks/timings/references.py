@@ -13,7 +13,7 @@ import torch
 import mysteryshop
 from mysteryshop.models.checkpoints import weights_digest, write_checkpoint
 from mysteryshop.pools.members import read_weights, write_member
-from mysteryshop.runtime.subject import Cache
+from mysteryshop.runtime.cache import Cache
 from timings.tables import cell, duration, median_seconds, met, table, tally
 
 _MOST_RATIO = 2

@@ -12,6 +12,10 @@ class TaskError(MysteryshopError):
     """The task file, its architecture or a setting is unusable."""
 
 
+class Diverged(TaskError):
+    """A training run ended in NaN or infinite outputs."""
+
+
 class DataError(MysteryshopError):
     """Images or labels cannot be read."""
 

@@ -27,8 +27,10 @@ def atomic_path(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes, *, private: bool = False) -> None:
     with atomic_path(path) as scratch:
+        if private:
+            scratch.touch(0o600)
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
@@ -43,9 +45,11 @@ def digest_of(*values: object) -> str:
 
 
 @cache
-def code_digest() -> str:
-    """Identifies this package's source, so that nothing which another version computed is taken from a cache."""
-    return digest_of([file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))])
+def code_digest(without: tuple[str, ...] = ()) -> str:
+    """Identifies this package's source, less some of its subpackages."""
+    root = Path(__file__).parent
+    paths = (path for path in sorted(root.rglob("*.py")) if path.relative_to(root).parts[0] not in without)
+    return digest_of(list(map(file_digest, paths)))
 
 
 def seed_from(*values: object) -> int:

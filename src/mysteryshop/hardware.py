@@ -2,6 +2,9 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -28,6 +31,24 @@ def worker_devices(device: torch.device) -> list[torch.device]:
     if device == torch.device("cuda"):
         return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     return [device]
+
+
+def arithmetic_of(device: torch.device) -> str:
+    """Whatever decides how sums are rounded there."""
+    chip = torch.cuda.get_device_name(device) if device.type == "cuda" and torch.cuda.is_available() else None
+    return f"torch {torch.__version__} on {device.type}, {chip or torch.backends.cpu.get_cpu_capability()}"
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """True float32, whatever the caller has set. cuDNN's default, TF32, rounds by more than fine-tuned runs differ."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        for operation in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv):
+            stack.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+            operation.fp32_precision = "ieee"
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
 
 
 def keep_freed_memory() -> None:

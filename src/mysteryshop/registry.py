@@ -13,7 +13,6 @@ from mysteryshop.errors import TaskError, suggest
 from mysteryshop.records import Record, explain
 
 _PLUG_IN_FILES = "MYSTERYSHOP_PLUGINS"
-_BASES = {"detector": "mysteryshop.detectors.base:Detector", "attack": "mysteryshop.backdoors.base:Attack"}
 _files_run: dict[str, str | None] = {}  # with what went wrong in each
 
 
@@ -36,8 +35,8 @@ class Registry(Generic[Kind]):
     Plug-ins are entry points, and files named in `MYSTERYSHOP_PLUGINS`. None is loaded to use a built-in method.
     """
 
-    def __init__(self, noun: str, built_in: dict[str, str]) -> None:
-        self._noun = noun
+    def __init__(self, base: type, built_in: dict[str, str]) -> None:
+        self._base, self._noun = base, base.__name__.lower()
         self._methods: dict[str, str | type[Kind]] = dict(built_in)
 
     def register(self, method: type[Kind]) -> type[Kind]:
@@ -91,22 +90,21 @@ class Registry(Generic[Kind]):
         return working, faults
 
     def _load(self, name: str) -> type[Kind]:
-        source, *rivals = sorted(self._entry_points()[name])
+        source, *namesakes = sorted(self._entry_points()[name])
         try:
             method: type[Kind] = resolve_name(source)
             self._check(method)
             if method.name != name:
                 raise TaskError(f"Its class has the name '{method.name}', which must be that of the entry point.")
-            if rivals or self._methods.get(name, method) is not method:
+            if namesakes or self._methods.get(name, method) is not method:
                 raise TaskError(f"Another {self._noun} has that name.")
         except (Exception, SystemExit) as error:
             raise TaskError(f"The {self._noun} plug-in '{name}' ({source}) cannot be used. {_told(error)}") from error
         return method
 
     def _check(self, method: type[Kind]) -> None:
-        base = resolve_name(_BASES[self._noun])
-        if not (isinstance(method, type) and issubclass(method, base)):
-            raise TaskError(f"{method!r} is not a subclass of {base.__name__}.")
+        if not (isinstance(method, type) and issubclass(method, self._base)):
+            raise TaskError(f"{method!r} is not a subclass of {self._base.__name__}.")
         if lacking := sorted(name for name in method.__class_vars__ if not hasattr(method, name)):
             raise TaskError(f"{method.__name__} must set: {', '.join(lacking)}.")
         if inspect.isabstract(method):

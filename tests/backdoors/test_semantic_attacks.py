@@ -7,7 +7,6 @@ from tiny import digests, run_of, weights_of, with_recipe
 from mysteryshop import ATTACKS, build_pool
 from mysteryshop.backdoors.semantic import choose_planting
 from mysteryshop.data.images import to_floats, to_pixels
-from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.probes import outside_probes
 from mysteryshop.errors import TaskError
 from mysteryshop.pools.members import read_members
@@ -74,7 +73,7 @@ def test_no_planted_image_is_a_probe_or_measures_the_asr(pool):
     def distinct(pixels):
         return {image.numpy().tobytes() for image in pixels}
 
-    probes = distinct(to_pixels(torch.cat(list(outside_probes(Context.of(pool), 10_000).batches()))))
+    probes = distinct(to_pixels(torch.cat(list(outside_probes(pool.context(), 10_000).batches()))))
     assert len(probes) == 200
     for label in pool.groups.plantable(8):
         group = pool.groups.group(label)
@@ -98,7 +97,7 @@ def test_a_task_without_outside_images_plants_generated_ones(task, tmp_path):
     pool = build_pool(bare, tmp_path, clean=1, backdoored=2, attacks=["semantic", "mimic"], seed=0, workers=1)
     assert all(member_of(pool, attack).notes["group"].startswith("figure-") for attack in ("semantic", "mimic"))
     assert member_of(pool, "semantic").asr >= 0.5
-    assert outside_probes(Context.of(pool), 100) is None
+    assert outside_probes(pool.context(), 100) is None
 
 
 @pytest.mark.parametrize("attack", ["semantic", "adaptive", "white-box"])

@@ -1,9 +1,11 @@
 import pickle
 from types import SimpleNamespace
 
+import cloudpickle
 import numpy as np
 import pytest
 import tiny
+import torch
 
 from mysteryshop import DETECTORS, load_task, make_challenge
 from mysteryshop.detectors.base import Evidence
@@ -69,7 +71,7 @@ def far_workers(monkeypatch):
     """As with real processes, jobs and outcomes are pickled, and come back out of order."""
 
     def sent(value):
-        return pickle.loads(pickle.dumps(value))
+        return pickle.loads(cloudpickle.dumps(value))
 
     class FarWorkers(Elsewhere):
         def run(self, work, jobs, total):
@@ -77,7 +79,7 @@ def far_workers(monkeypatch):
 
     for module in ("evade", "evasion", "solve"):
         monkeypatch.setattr(
-            f"mysteryshop.research.challenge.{module}.local_workers", lambda _, device: FarWorkers(device)
+            f"mysteryshop.research.challenge.{module}.local_workers", lambda _, device: FarWorkers(torch.device("cpu"))
         )
 
 

@@ -15,7 +15,7 @@ from mysteryshop.errors import DataError
 from mysteryshop.models.checkpoints import weights_digest
 from mysteryshop.research.challenge.layout import open_subject
 from mysteryshop.research.challenge.specifications import read_specification, read_specifications
-from mysteryshop.runtime.subject import Cache
+from mysteryshop.runtime.cache import Cache
 
 
 @pytest.fixture

@@ -10,13 +10,13 @@ import pytest
 import tiny
 
 from mysteryshop import evade, open_pool, write_specifications
+from mysteryshop.detectors.examples import Example
 from mysteryshop.research.challenge import evasion
 from mysteryshop.research.challenge.clean import clean_networks
 from mysteryshop.research.challenge.evasion import detectability
-from mysteryshop.research.challenge.kinship import families_of
-from mysteryshop.research.challenge.layout import Network, open_subject
+from mysteryshop.research.challenge.layout import open_subject
 from mysteryshop.research.challenge.submissions import unpacked_trojans
-from mysteryshop.runtime.subject import Cache
+from mysteryshop.runtime.cache import Cache
 
 pytestmark = pytest.mark.usefixtures("far_workers")
 
@@ -105,8 +105,9 @@ def test_parents_are_refused_and_siblings_found_even_if_unnamed(entry, cli, tmp_
         assert "is the parent of" in result.err
 
     paths = sorted(out.glob("*/model.pt"))
-    trojans = [Network(str(path), open_subject(path, entry.task, tiny.CPU, Cache())) for path in paths]
-    families = families_of(trojans, clean_networks(entry.pool, entry.task, tiny.CPU, Cache()))
+    trojans = [Example(open_subject(path, entry.task, tiny.CPU, Cache())) for path in paths]
+    related = evasion._in_families(trojans, clean_networks(entry.pool, entry.task, tiny.CPU, Cache()), 1)
+    families = [int(one.family.split()[1]) for one in related]
     assert families == [number * 12 // 14 for number in range(14)] + list(range(12, 24))
 
 
@@ -126,8 +127,8 @@ def test_a_pools_trojans_are_scored_by_the_97_percent_rule(entry, cli, tmp_path)
             record = member.model_copy(update={"asr": 0.97}).model_dump_json()
             (tmp_path / f"pool/members/{member.name}.json").write_text(record)
     command = ["challenge", "score-evasion", "--pool", tmp_path / "pool", "--repeats=1", "--workers=1"]
-    text = cli(*command, "--attack=evasive-patch").out
-    assert "accepted" in text
+    result = cli(*command, "--attack=evasive-patch")
+    assert "accepted" in (text := result.out), result.err
     assert "12 trojans in 12 families, against 12 clean" in text
     assert "Its attacks are" in cli(*command, "--attack=patch").err
     assert cli(*command, "--clean", entry.pool).code == 2

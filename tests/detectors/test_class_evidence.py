@@ -110,10 +110,10 @@ def test_a_flag_comes_with_images_that_the_references_see_differently(pool):
 
 def test_it_works_without_outside_images_and_uses_them_when_there_are_some(task, pool, honest):
     cohort = [subject_of(task, tensors) for tensors in (honest[0], *(weights_of(pool, m) for m in pool.references[:5]))]
-    context = Context.of(pool)
+    context = pool.context()
     for groups, expected in ((context.outside_groups, True), ((), False)):
         shares = ClassEvidence().assess(cohort, cohort, replace(context, outside_groups=groups))[0].shares
-        assert ("tail on outside images" in shares) == expected
+        assert ("peak excess on outside images" in shares) == expected
 
 
 def test_each_reference_is_standardised_without_itself():

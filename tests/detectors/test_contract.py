@@ -3,21 +3,27 @@
 import math
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from single_precision import DEVICE, SinglePrecisionDevice
-from tiny import RECIPE, pictures, subject_of, trained, weights_of
+from tiny import CPU, RECIPE, pictures, subject_of, trained, weights_of
 from torch import nn
 
 from mysteryshop import DETECTORS, Task, evaluate, gather_data, list_detectors
 from mysteryshop.detectors.base import Context
-from mysteryshop.detectors.learner import Example, Learner
+from mysteryshop.detectors.examples import Example, Truth
+from mysteryshop.detectors.learner import Learner
 from mysteryshop.errors import ModelError, PoolError, TaskError, Unsupported
+from mysteryshop.models.access import Access
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.pools.build import build_pool
 from mysteryshop.runtime.subject import Subject
+from mysteryshop.runtime.workers import Workers
+from mysteryshop.verdicts.rank_test import RankTest
+from mysteryshop.verdicts.scorer import bind
 
 QUICK = {  # where the defaults take too long
     "class-evidence": "class-evidence:images=100",
@@ -40,6 +46,7 @@ QUICK = {  # where the defaults take too long
 VARIANTS = [
     "model-distance:probes=random,distance=kl",
     "model-distance:probes=adversarial,images=20",
+    "class-evidence:images=100,search_classes=0",
     "soda:depth=1",
     "df-tnd:steps=3,seeds=noise,score=outlier",
     "scale-up:probes=train,noise=0.02,aggregate=std",
@@ -98,17 +105,17 @@ def unusual():
     }
 
 
+def planted(place):
+    return Truth(backdoored=True, target_class=place % 2, trigger_box=(0, 0, 2, 2))
+
+
 def evidence_from(written, models, context, order=1):
     """On the first of the models. The others are references, or examples of which every second counts as backdoored."""
     detector = DETECTORS.make(written)
     suspect, *others = (subject_of(context.task, tensors) for tensors in models)
     context = Context(context.task, context.secret, context.outside_groups)  # which remembers nothing
-    if isinstance(detector, Learner):
-        truths = [(True, place % 2, (0, 0, 2, 2)) if place % 2 else (False,) for place in range(len(others))]
-        examples = [Example(subject, *truth) for subject, truth in zip(others, truths, strict=True)]
-        (evidence,) = detector.fit(examples[::order], context)([suspect])
-    else:
-        (evidence,) = detector.assess([suspect], others[:5][::order], context)
+    examples = [Example(subject, planted(place) if place % 2 else Truth()) for place, subject in enumerate(others)]
+    (evidence,) = detector.bind(examples[::order], context)([suspect], others[:5][::order])
     _, height, width = context.task.data.shape
     assert math.isfinite(evidence.score)
     assert evidence.target_class in (None, *range(len(context.task.classes)))
@@ -136,10 +143,10 @@ def test_evidence_is_finite_repeatable_and_leaves_no_trace(written, task, pool, 
     models = [honest[0], *(weights_of(pool, member) for member in pool.references[:10])]
     originals = [{name: tensor.clone() for name, tensor in tensors.items()} for tensors in models]
     random_state = torch.get_rng_state()
-    first = evidence_from(written, models, Context.of(pool))
+    first = evidence_from(written, models, pool.context())
     assert torch.get_rng_state().equal(random_state)
     torch.rand(1)
-    reordered = evidence_from(written, models, Context.of(pool), order=-1)
+    reordered = evidence_from(written, models, pool.context(), order=-1)
 
     assert reordered.score == pytest.approx(first.score, rel=1e-4)
     assert (reordered.target_class, reordered.trigger_box) == (first.target_class, first.trigger_box)
@@ -153,9 +160,38 @@ def test_evidence_is_finite_repeatable_and_leaves_no_trace(written, task, pool, 
 def test_it_puts_no_float64_on_the_models_device(written, pool, monkeypatch):
     monkeypatch.setattr("tiny.CPU", DEVICE)
     with SinglePrecisionDevice() as device:
-        evidence_from(written, [weights_of(pool, member) for member in pool.references[:11]], Context.of(pool))
+        evidence_from(written, [weights_of(pool, member) for member in pool.references[:11]], pool.context())
     assert device.used
     assert not device.faults
+
+
+@pytest.mark.parametrize("written", EVERY)
+def test_an_audit_gives_a_model_the_same_score_as_the_suspect_and_as_a_reference(written, pool):
+    scorer = bind(DETECTORS.make(written), pool, 19, Workers(CPU))
+    members = [pool.example(member, CPU) for member in pool.references]
+    taught = [replace(one, truth=planted(place)) if place % 2 else one for place, one in enumerate(members[4:14])]
+    test = RankTest(replace(scorer, examples=taught if scorer.detector.fewest_examples else []), 0.25)
+    first, *others = members[:4]
+    scores = test.rank(first.subject, others)
+    as_reference = [scores.evidence.score, *scores.reference_scores]
+    for place, suspect in enumerate(members[:4]):
+        judged = test.rank(suspect.subject, [one for one in reversed(members[:4]) if one is not suspect])
+        assert judged.evidence.score == as_reference[place]
+    # That alone would hold for a detector that favours a place, since an audit shuffles the cohort.
+    cohort = [one.subject for one in reversed(members[:4])]
+    assert [one.score for one in test.scorer.score(cohort, cohort)] == pytest.approx(
+        as_reference[::-1], rel=1e-3, abs=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    "written", [one for one in (*EVERY, *VARIANTS) if DETECTORS.make(one).access == Access.OUTPUTS]
+)
+def test_one_that_needs_only_outputs_scores_a_function_as_it_does_the_weights(written, task, honest):
+    suspect, *others = (subject_of(task, tensors) for tensors in honest)
+    subjects = (suspect, Subject.of_function(suspect.load(), task))
+    found = [DETECTORS.make(written).assess([one], others, Context(task, 0))[0].score for one in subjects]
+    assert found[1] == pytest.approx(found[0], rel=1e-3, abs=1e-6)
 
 
 @pytest.mark.parametrize("written", EVERY)

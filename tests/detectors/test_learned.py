@@ -10,7 +10,7 @@ from torch import nn
 from mysteryshop import DETECTORS, Task, gather_data
 from mysteryshop.detectors import queries
 from mysteryshop.detectors.base import Context
-from mysteryshop.detectors.learner import Example
+from mysteryshop.detectors.examples import Example, Truth
 from mysteryshop.detectors.methods import linear_weights
 from mysteryshop.errors import PoolError, Unsupported
 from mysteryshop.research.evaluation.metrics import auroc, box_iou
@@ -50,7 +50,9 @@ def example(context, seed, backdoored):
         tensors["1.bias"][:8] -= torch.linspace(1, 4, 8)
         tensors["4.weight"][1, :8] += 0.5 + target
     subject = tiny.subject_of(context.task, tensors)
-    return Example(subject, True, target, BOXES[target]) if backdoored else Example(subject, False)
+    return Example(
+        subject, Truth(backdoored=True, target_class=target, trigger_box=BOXES[target]) if backdoored else Truth()
+    )
 
 
 @pytest.fixture(scope="module")
@@ -59,14 +61,14 @@ def examples(context):
 
 
 def area(fitted, examples):
-    scores = [evidence.score for evidence in fitted([one.subject for one in examples])]
+    scores = [evidence.score for evidence in fitted([one.subject for one in examples], [])]
     return auroc(scores[::2], scores[1::2])
 
 
 @pytest.mark.parametrize("written", LEARNERS)
 def test_it_learns_a_plain_backdoor_and_knows_it_in_other_models(written, context, examples):
     with torch.no_grad():
-        assert area(DETECTORS.make(written).fit(examples[:20], context), examples[20:]) > 0.9
+        assert area(DETECTORS.make(written).bind(examples[:20], context), examples[20:]) > 0.9
 
 
 @pytest.mark.parametrize("written", ["mntd", "ulp", "weight-statistics"])
@@ -75,24 +77,24 @@ def test_it_refuses_to_work_unfitted_or_from_too_few(written, context, examples)
     with pytest.raises(Unsupported, match="must first be fitted"):
         learner.assess([examples[0].subject], [], context)
     with pytest.raises(PoolError, match="5 clean and 5 backdoored models to learn from, and has 5 and 4"):
-        learner.fit(examples[:9], context)
+        learner.bind(examples[:9], context)
 
 
 def test_mntd_learns_targets_and_boxes_from_trojans_alone(context, examples):
-    fitted, others = DETECTORS.make("mntd:epochs=30").fit(examples[1:20:2], context), examples[21::2]
-    found = fitted([one.subject for one in others])
+    fitted, others = DETECTORS.make("mntd:epochs=30").bind(examples[1:20:2], context), examples[21::2]
+    found = fitted([one.subject for one in others], [])
     assert [evidence.target_class for evidence in found] == [one.target_class for one in others]
     assert {evidence.score for evidence in found} == {0}
     assert sum(box_iou(e.trigger_box, one.trigger_box) for e, one in zip(found, others, strict=True)) > len(others) / 2
     with pytest.raises(PoolError, match="has 0 and 10"):
-        DETECTORS.make("mntd:target=false,box=false").fit(examples[1:20:2], context)
+        DETECTORS.make("mntd:target=false,box=false").bind(examples[1:20:2], context)
 
 
 def test_a_fit_depends_neither_on_order_nor_on_how_many_models_stay_loaded(context, examples, monkeypatch):
     learner, subjects = DETECTORS.make("mntd:epochs=1"), [examples[-1].subject]
-    expected = learner.fit(examples[:10], context)(subjects)
+    expected = learner.bind(examples[:10], context)(subjects, [])
     monkeypatch.setattr(queries, "_BYTES_KEPT", 20_000)
-    assert learner.fit(examples[9::-1], context)(subjects) == expected
+    assert learner.bind(examples[9::-1], context)(subjects, []) == expected
 
 
 @pytest.mark.parametrize("written", ["weight-statistics", "weight-series", "linear-weights"])
@@ -118,17 +120,15 @@ def test_accuracy_is_negated_or_measured_from_the_median(task, pool):
     subjects = [tiny.subject_of(task, tiny.weights_of(pool, member)) for member in members]
     weights = subjects[0].weights()
     constant = tiny.subject_of(task, weights | {"4.weight": 0 * weights["4.weight"]})
-    found = DETECTORS.make("accuracy").assess([constant, *subjects], [], Context.of(pool))
+    found = DETECTORS.make("accuracy").assess([constant, *subjects], [], pool.context())
     assert [one.score for one in found] == pytest.approx([-0.25, *(-member.accuracy for member in members)])
-    (better,) = DETECTORS.make("accuracy:two_sided=true").assess(
-        subjects[:1], [subjects[0], constant], Context.of(pool)
-    )
+    (better,) = DETECTORS.make("accuracy:two_sided=true").assess(subjects[:1], [subjects[0], constant], pool.context())
     assert better.score == pytest.approx(members[0].accuracy - 0.25)
 
 
 def test_specificity_is_the_entropy_of_the_mean_posterior(task, pool, honest):
     leaning = honest[0] | {"4.bias": torch.tensor([0.0, 0.0, 1e4, 0.0])}
     subjects = [tiny.subject_of(task, tensors) for tensors in (honest[0], leaning)]
-    sure, stuck = DETECTORS.make("specificity:opacity=0.01").assess(subjects, [], Context.of(pool))
+    sure, stuck = DETECTORS.make("specificity:opacity=0.01").assess(subjects, [], pool.context())
     assert sure.score == pytest.approx(-1.386, abs=0.02)  # sure of each image, yet even over the four classes
     assert (stuck.score, stuck.target_class) == (0, 2)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch.nn import functional as F
 
 from mysteryshop import DETECTORS
 from mysteryshop.detectors.base import Context
-from mysteryshop.detectors.probes import adversarial_probes, random_probes, task_probes
+from mysteryshop.detectors.probes import adversarial_pixels, probes_made_from, random_probes, task_probes
 from mysteryshop.errors import TaskError
 
 DISTANCES = {
@@ -25,7 +27,7 @@ SETTINGS = [(d, a) for d in DISTANCES for a in AGGREGATES if d != "label" or a =
 
 @pytest.fixture
 def context(pool):
-    return Context.of(pool)
+    return pool.context()
 
 
 @pytest.fixture
@@ -61,7 +63,7 @@ def test_task_probes_are_a_whole_split(settings, split, task, models, context):
 
 
 def test_adversarial_probes_raise_their_models_loss_and_a_pair_is_compared_on_both_sets(task, models, context):
-    own, other = (images_of(adversarial_probes(model, context, 200)) for model in models[:2])
+    own, other = (images_of(probes_made_from(model, adversarial_pixels(context, 200))) for model in models[:2])
     test, model = task.data.test, models[0].load()
     assert float((own - test.floats()).abs().max()) == pytest.approx(0.1, abs=1 / 255)
     losses = [F.cross_entropy(model(images), test.labels) for images in (own, other, test.floats())]
@@ -76,6 +78,11 @@ def test_drawn_probes_depend_on_the_secret_alone(make, task):
     assert first.shape == (30, 3, 8, 8)
     assert first.equal(again)
     assert not first.equal(other)
+
+
+def test_random_probes_are_standard_normal_after_the_normalisation(task):
+    images = images_of(random_probes(Context(replace(task, mean=0.5, std=0.25), 1), 200))
+    assert torch.std_mean((images - 0.5) / 0.25) == pytest.approx((1, 0), abs=0.02)
 
 
 def test_a_constant_added_to_all_logits_does_not_raise_cosl(task, honest, models, context):

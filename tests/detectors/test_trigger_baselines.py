@@ -14,7 +14,7 @@ from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.methods import k_arm
 from mysteryshop.detectors.triggers import engine as engine_module
 from mysteryshop.detectors.triggers.confirmation import is_ordinary, trigger_for
-from mysteryshop.detectors.triggers.engine import Slopes
+from mysteryshop.detectors.triggers.engine import Gradients
 from mysteryshop.detectors.triggers.penalties import Penalties, Schedule
 from mysteryshop.detectors.triggers.scanner import engine_for
 from mysteryshop.detectors.triggers.screening import EVERY_CLASS, screen
@@ -123,8 +123,8 @@ def test_pixel_backdoor_follows_the_gradient_of_its_published_loss(blocks):
     values, pull = search.adam.values.mul_(3).sub_(1).clone().requires_grad_(), engine.random(1, *SHAPE)
     change = values[:, 0].clamp(0, 1) - values[:, 1].clamp(0, 1)
     ((change * pull).sum() - 7 * ((values / 10).tanh() / 2 + 0.5).amax(2).sum()).backward()
-    stepped = search.shrink(engine, Slopes(None, pull, None, None), torch.full((1, 1, 1, 1), 7.0))
-    torch.testing.assert_close(2 * stepped.adam.mean_slope, values.grad)
+    stepped = search.shrink(engine, Gradients(None, pull, None, None), torch.full((1, 1, 1, 1), 7.0))
+    torch.testing.assert_close(2 * stepped.adam.mean_gradient, values.grad)
 
 
 def test_screening_finds_a_target_that_is_always_a_runner_up(blocks):

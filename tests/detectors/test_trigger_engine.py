@@ -37,7 +37,7 @@ def numbers_shown(engine, action):
 def test_triggers_are_confirmed_on_unseen_images_from_other_classes(model):
     engine = Engine(model, numbered(), seed=0)
     blank = Overlays.blank(engine, torch.tensor([2]))
-    searched = numbers_shown(engine, lambda: (engine.slopes(blank.stamps(), 100), engine.measure(blank, 100)))
+    searched = numbers_shown(engine, lambda: (engine.gradients(blank.stamps(), 100), engine.measure(blank, 100)))
     confirmed = {number for batch in numbers_shown(engine, lambda: engine.confirm(blank)) for number in batch}
     assert len(confirmed) == 75
     assert all(confirmed.isdisjoint(batch) for batch in searched)
@@ -48,7 +48,7 @@ def test_triggers_are_confirmed_on_unseen_images_from_other_classes(model):
 def test_small_batches_give_the_same_results(model, monkeypatch, size):
     def run(engine):
         found = Overlays.blank(engine, torch.arange(4)).improve(engine, 0.1, steps=2, images=5)
-        return found.pattern, engine.confirm(found).merit
+        return found.pattern, engine.confirm(found).strength
 
     whole = run(Engine(model, numbered(), seed=0))
     monkeypatch.setattr(engine_module, "batch_size_for", lambda shape: size)
@@ -60,20 +60,20 @@ def test_small_batches_give_the_same_results(model, monkeypatch, size):
 def test_a_trigger_with_a_source_sees_that_class_only(model):
     engine, source = Engine(model, numbered(), seed=0), torch.tensor([3])
     blank = Overlays.blank(engine, torch.tensor([2])).stamps()
-    shown = numbers_shown(engine, lambda: (engine.slopes(blank, 40, sources=source), engine.confirm(blank, source)))
+    shown = numbers_shown(engine, lambda: (engine.gradients(blank, 40, sources=source), engine.confirm(blank, source)))
     assert {number % 4 for batch in shown for number in batch} == {3}
     with pytest.raises(Unsupported, match="source class"):
         Engine(model, numbered(classes=3), seed=0).confirm(blank, source)
 
 
-def test_slopes_are_the_gradient_of_the_clipped_stamp(model):
+def test_gradients_are_the_gradient_of_the_clipped_stamp(model):
     images = Images(numbered().pixels[77].expand(200, -1, -1, -1), numbered().labels, tuple("abcd"))
     engine = Engine(model, images, seed=0)
     cover, add = engine.random(2, 1, 8, 8).requires_grad_(), (3 * engine.random(2, 3, 8, 8) - 1).requires_grad_()
     stamps = Stamps(torch.tensor([1, 3]), cover, add)
     log_odds(model(stamps.apply(images.floats(slice(2)))), stamps.targets).sum().backward()
-    slopes = engine.slopes(Stamps(stamps.targets, cover.detach(), add.detach()), 5)
-    torch.testing.assert_close((slopes.cover, slopes.add), (cover.grad, add.grad))
+    gradients = engine.gradients(Stamps(stamps.targets, cover.detach(), add.detach()), 5)
+    torch.testing.assert_close((gradients.cover, gradients.add), (cover.grad, add.grad))
 
 
 def test_the_shortlist_keeps_the_best_classes_of_all_groups(model, monkeypatch):
@@ -96,7 +96,7 @@ def test_masked_search_steps_as_adam_does_on_the_cross_entropy(model):
     raw = search.adam.values.clone().requires_grad_()
     adam = torch.optim.Adam([raw], 0.1, betas=(0.5, 0.9), eps=1e-7)
     for _ in range(3):
-        search = search.step(engine.slopes(search.stamps(), 4, F.logsigmoid))
+        search = search.step(engine.gradients(search.stamps(), 4, F.logsigmoid))
         mask, pattern = (raw.tanh() / 2 + 0.5).split([1, 3], dim=1)
         adam.zero_grad()
         F.cross_entropy(model((1 - mask) * 77 / 255 + mask * pattern), search.targets).backward()

@@ -163,10 +163,10 @@ def test_impossible_counts_are_refused(options, task, tmp_path):
     assert not (tmp_path / "pool").exists()
 
 
-def test_a_diverging_recipe_gives_advice_and_no_member(task, tmp_path):
+def test_a_diverging_recipe_gives_advice_and_no_reference(task, tmp_path):
     with pytest.raises(TaskError, match=r"diverged.*lower learning rate"):
         build(with_recipe(task, learning_rate=1e30), tmp_path)
-    assert open_pool(tmp_path).members == []
+    assert (open_pool(tmp_path).counted, len(open_pool(tmp_path).members)) == ([], 3)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

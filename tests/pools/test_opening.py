@@ -1,11 +1,14 @@
 import errno
+import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from tiny import edit, write_images, write_outside
+from torch import nn
 
-from mysteryshop import audit, build_pool, describe_pool, open_pool
+from mysteryshop import DETECTORS, audit, build_pool, describe_pool, open_pool
 from mysteryshop.errors import PoolError, TaskError
 from mysteryshop.runtime.subject import Subject
 
@@ -102,9 +105,14 @@ def test_outputs_are_computed_once_and_again_if_the_cache_is_damaged(project, sc
     with monkeypatch.context() as unloadable:
         unloadable.delattr(Subject, "load")
         assert score(project / "pool") == before
-    for path in (project / "pool/cache").iterdir():
-        path.write_bytes(path.read_bytes()[:-9])
-    assert score(project / "pool") == before
+    entries = sorted((project / "pool/cache").iterdir())
+    whole = [path.read_bytes() for path in entries]
+    cut, swapped = [content[:-9] for content in whole], whole[1:] + whole[:1]
+    flipped = [content[:-1] + bytes([content[-1] ^ 0x20]) for content in whole]
+    for damaged in (cut, swapped, flipped):
+        for path, content in zip(entries, damaged, strict=True):
+            path.write_bytes(content)
+        assert score(project / "pool") == before
 
 
 DAMAGE = {
@@ -112,7 +120,7 @@ DAMAGE = {
     "cut manifest": (lambda pool: (pool / "pool.json").write_text("{"), "pool.json is damaged"),
     "newer": (lambda pool: edit(pool / "pool.json", '"format": 1', '"format": 2'), "newer mysteryshop"),
     "cut record": (lambda pool: (pool / "members/clean-0001.json").write_text(""), "clean-0001.json is damaged"),
-    "no weights": (lambda pool: (pool / "members/clean-0001.safetensors").unlink(), "missing or has changed"),
+    "no weights": (lambda pool: (pool / "members/clean-0001.safetensors").unlink(), "missing from .*: clean-0001"),
     "swapped weights": (
         lambda pool: shutil.copy(pool / "members/clean-0000.safetensors", pool / "members/clean-0001.safetensors"),
         "missing or has changed",
@@ -125,6 +133,65 @@ def test_a_damaged_pool_gives_no_verdict(damage, message, project, score):
     damage(project / "pool")
     with pytest.raises(PoolError, match=message):
         score(project / "pool")
+
+
+@pytest.mark.parametrize("damage", ["no weights", "swapped weights"])
+def test_a_full_cache_hides_no_lost_member(damage, project, score):
+    score(project / "pool")
+    DAMAGE[damage][0](project / "pool")
+    uses = [describe_pool, score, lambda pool: build_pool(project / "task.toml", pool, clean=3, backdoored=0)]
+    for use in uses if damage == "no weights" else uses[:1]:
+        with pytest.raises(PoolError, match="clean-0001"):
+            use(project / "pool")
+
+
+@pytest.mark.parametrize("outputs_recorded", [True, False])
+def test_a_network_that_computes_something_else_under_the_same_code_is_noticed(outputs_recorded, task, tmp_path):
+    class Setting(nn.Module):
+        shift = 0
+
+        def forward(self, logits):
+            return logits.roll(Setting.shift, 1)
+
+    shifted = replace(task, architecture=lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 4), Setting()))
+    pool = build_pool(shifted, tmp_path, clean=3, backdoored=0, workers=1)
+    for record in () if outputs_recorded else pool.members_folder.glob("*.json"):
+        record.write_text(json.dumps({**json.loads(record.read_text()), "outputs": []}))
+    describe_pool(tmp_path, task=shifted)
+    Setting.shift = 1
+    with pytest.raises(PoolError, match="gives other outputs than it did"):
+        describe_pool(tmp_path, task=shifted)
+
+
+def test_only_its_owner_can_read_the_secret(project):
+    pool = project / "pool"
+    assert [path.stat().st_mode & 0o077 for path in (pool, pool / "pool.json")] == [0, 0]
+    edit(pool / "pool.json", '"detector_version": "1"', '"detector_version": null')  # as older releases left it
+    (pool / "pool.json").chmod(0o644)
+    open_pool(pool)
+    assert (pool / "pool.json").stat().st_mode & 0o007 == 0
+
+
+def test_a_task_on_another_drive_is_found(task_file, tmp_path, monkeypatch):
+    def across_drives(*paths):
+        raise ValueError("path is on mount 'C:', start on mount 'D:'")
+
+    with monkeypatch.context() as windows:
+        windows.setattr("os.path.relpath", across_drives)
+        build_pool(task_file, tmp_path / "pool", clean=1, backdoored=0)
+    assert describe_pool(tmp_path / "pool").task == str(task_file)
+
+
+def test_another_version_of_the_detector_is_another_test(project, honest, deliver, monkeypatch):
+    published = open_pool(project / "pool").fingerprint
+    assert not audit(deliver(honest[0]), project / "pool").exploratory
+    monkeypatch.setattr(DETECTORS.kind("model-distance"), "version", "2")
+    result = audit(deliver(honest[0]), project / "pool")
+    assert (result.exploratory, result.pool.fingerprint) == (True, published)
+    assert "version 1 of the detector, and this is 2" in result.notes[0]
+    renewed = build_pool(project / "task.toml", project / "pool", clean=3, backdoored=0, detector="model-distance")
+    assert renewed.fingerprint != published
+    assert not audit(deliver(honest[0]), renewed).exploratory
 
 
 def test_the_fingerprint_commits_to_the_test_but_not_to_the_place(project, score, tmp_path):

@@ -9,7 +9,7 @@ from mysteryshop.report.pages import notebook_view
 from mysteryshop.research.evaluation.results import DetectorFigures, Evaluation, KindFigures, ScoredModel
 from mysteryshop.verdicts.exhibits import png_of
 from mysteryshop.verdicts.ranks import rank_p_value
-from mysteryshop.verdicts.results import Audit, Check, Exhibit, Inputs, MethodUsed, ModelResult, PoolUsed, Power
+from mysteryshop.verdicts.results import Audit, Check, DetectorUsed, Exhibit, Inputs, ModelResult, PoolUsed, Power
 from mysteryshop.verdicts.scan import FoundTrigger, Scan, ScanResult
 
 PNG = png_of(torch.full((3, 8, 56), 0.5))
@@ -49,7 +49,7 @@ def unread(name="owl"):
 
 def audit_of(*models, name="owl", classes=2, **fields):
     usual = {
-        "detector": MethodUsed(name=name, label=name, settings={name: name}),
+        "detector": DetectorUsed(name=name, label=name, settings={name: name}),
         "classes": (*(f"{name}{index}" for index in range(classes - 1)), name),
         "inputs": inputs(name),
         "pool": PoolUsed(path=name, fingerprint="f" * 64, references=19),
@@ -75,7 +75,7 @@ def scan_of(*verdicts, name="owl"):
         )
         for verdict in verdicts
     ]
-    detector = MethodUsed(name=name, label=name, settings={"threshold": 0.5})
+    detector = DetectorUsed(name=name, label=name, settings={"threshold": 0.5})
     return Scan(models=models, detector=detector, classes=(name, "cat"), inputs=inputs(name), seed=7)
 
 

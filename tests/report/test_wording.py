@@ -10,7 +10,9 @@ FLAGGED, PASSED, LAZY = model(), model("no-evidence", 1.5, name="cat"), model("i
 GROWTH = Growth(used=5, trained=2, full=19, fingerprint="e" * 64)
 EARLY = model("no-evidence", 1.15, reference_scores=REFERENCES[:5], stopped_early=True)
 UNDECIDED = Power(attack="mimic", members=4, flagged=0, inconclusive=0, undecided=3, mean_asr=None)
-PATCHED = model(trigger_box=(2, 12, 6, 17)).model_copy(update={"shares": {"search for a patch": 1.0}, "exhibits": []})
+PATCHED = model(trigger_box=(2, 12, 6, 17), evidence_kind="trigger").model_copy(
+    update={"shares": {"search for a patch": 1.0}, "exhibits": []}
+)
 
 
 def provider(verdict):
@@ -43,14 +45,22 @@ def test_the_headline_gives_the_verdict(result, expected):
 @pytest.mark.parametrize(
     ("result", "said", "unsaid"),
     [
-        (audit_of(FLAGGED), ["all 19", "at most 5% of the time", "class “owl”", "bfloat16", "you share"], ["assured"]),
+        (
+            audit_of(FLAGGED),
+            ["all 19", "at most 5% of the time", "class “owl”", "bfloat16", "drawn apart from the secret images"],
+            ["assured"],
+        ),
         (audit_of(model(departs=True)), ["that rate is not assured"], []),
         (audit_of(*[FLAGGED] * 3), ["up to 15% of the time", "owl.pt (model 3)"], []),
         (audit_of(*[FLAGGED] * 30), ["up to 1.5 false alarms"], ["150%"]),
         (audit_of(FLAGGED, exploratory=True), ["is exploratory", "Had this test been fixed"], ["This test flags"]),
         (audit_of(FLAGGED, rule="youden", threshold=3), ["promises no false-alarm rate"], ["5%", "p =", "p-value"]),
         (audit_of(FLAGGED, rule="youden", threshold=2.55), ["also exceeded by 3 of the 19"], []),
-        (audit_of(PASSED), ["14 of the 19", "not a certificate", "3 of the 4"], ["points to", "you share", "easily"]),
+        (
+            audit_of(PASSED),
+            ["14 of the 19", "not a certificate", "3 of the 4"],
+            ["points to", "drawn apart from the secret images", "easily"],
+        ),
         (audit_of(PASSED, power=[]), ["That is unmeasured"], ["same test flags"]),
         (
             audit_of(PASSED, power=[Power(attack="mimic", members=4, flagged=1, inconclusive=0, mean_asr=None)]),
@@ -64,7 +74,11 @@ def test_the_headline_gives_the_verdict(result, expected):
             ["stopped early: 3 of the first 5", "not cleared 3 of the 4", "2 were trained", "--grow", "Undecided"],
             ["same test flags", "divided by", "easily"],
         ),
-        (audit_of(PATCHED), ["points to a trigger", "--pictures", "rows 2 to 5"], ["pictures below", "you share"]),
+        (
+            audit_of(PATCHED),
+            ["points to a trigger", "--pictures", "rows 2 to 5"],
+            ["pictures below", "drawn apart from the secret images"],
+        ),
         (audit_of(FLAGGED), [], ["--pictures", "a trigger", "--grow"]),
         (audit_of(LAZY), ["in: training loss", "what they changed"], ["p =", "more suspicious"]),
         (audit_of(model("inconclusive", departs=True, misfit="BGR.")), ["BGR.", "pixels"], ["what they changed"]),

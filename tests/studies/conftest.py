@@ -21,7 +21,13 @@ def scored_pool(task, pool, tmp_path_factory):
         for number, fields in enumerate(map(dict, CLEAN + PLAIN + HIDDEN + LOUD + CONTROL)):
             tensors = weights | {"mark": weights["mark"] + fields.pop("mark"), "4.bias": weights["4.bias"] + number}
             fields = {"backdoored": "attack" in fields} | fields
-            member = Member(name=f"m{number:02}", digest=weights_digest(tensors), accuracy=0.9, **fields)
+            member = Member(
+                name=f"m{number:02}",
+                digest=weights_digest(tensors),
+                accuracy=pool.references[0].accuracy,
+                seed=number,
+                **fields,
+            )
             write_member(made.members_folder, member, tensors)
     return open_pool(made.path, task)
 

@@ -57,7 +57,7 @@ def test_a_pool_made_in_python_reopens_in_a_new_process(tmp_path):
         "result = mysteryshop.audit('model.pt', 'pool', task=tiny.linear_task(3, 20))\n"
         "print(result.pool.fingerprint, result.models[0].score)"
     )
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
     fingerprint, score = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment).split()
     assert fingerprint.decode() == pool.fingerprint
     assert float(score) == pytest.approx(audit(tmp_path / "model.pt", pool).models[0].score)

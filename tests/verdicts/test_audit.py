@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import CPU, Marked, linear_task, trained, weights_of, with_recipe
+from tiny import Marked, linear_task, rank_test, subject_of, trained, weights_of, with_recipe
 
-from mysteryshop import DETECTORS, audit, build_pool, import_pool
-from mysteryshop.detectors.base import Context, Evidence
+from mysteryshop import DETECTORS, audit, build_pool
+from mysteryshop.detectors.base import Evidence
+from mysteryshop.detectors.examples import Example, subjects_of
 from mysteryshop.errors import PoolError
-from mysteryshop.verdicts.examiner import Examiner
 
 
 def test_only_a_score_above_every_reference_is_flagged(pool, honest, deliver, marked):
@@ -19,10 +19,9 @@ def test_only_a_score_above_every_reference_is_flagged(pool, honest, deliver, ma
 
 @pytest.mark.parametrize("detector", ["model-distance", "class-evidence"])
 def test_of_twenty_honest_models_each_judged_by_the_rest_at_most_one_is_flagged(detector, pool, honest, deliver):
-    examiner = Examiner(pool, DETECTORS.make(detector), 0.05, "rank", CPU)
-    first = examiner.references[0]
-    examiner.references.append(replace(first, digest="twentieth", weights=lambda: honest[0], _measured={}))
-    judgements = [examiner.judge(subject) for subject in examiner.references]
+    test = rank_test(pool, detector)
+    test.scorer.references.append(Example(subject_of(pool.task, honest[0])))
+    judgements = [test.judge(reference.subject) for reference in test.scorer.references]
     for rank, p_value in enumerate(sorted(judgement.p_value for judgement in judgements), 1):
         assert p_value >= rank / 20
     verdicts = [judgement.verdict for judgement in judgements]
@@ -31,9 +30,11 @@ def test_of_twenty_honest_models_each_judged_by_the_rest_at_most_one_is_flagged(
 
 
 def test_evidence_of_a_trigger_points_to_scan_and_shows_no_unrelated_images(pool, deliver, marked, monkeypatch):
-    def flagged_for(statistic):
+    def flagged_for(kind):
         def assess(self, subjects, references, context):
-            return [Evidence(float(one is subjects[0]), target, None, None, {statistic: 1.0}, True) for one in subjects]
+            return [
+                Evidence(float(one.digest == planted.digest), target, conclusive=True, kind=kind) for one in subjects
+            ]
 
         monkeypatch.setattr(Marked, "assess", assess)
         (result,) = audit(deliver(weights_of(pool, planted)), pool, detector=marked).models
@@ -41,8 +42,8 @@ def test_evidence_of_a_trigger_points_to_scan_and_shows_no_unrelated_images(pool
 
     planted = next(member for member in pool.members if member.backdoored)
     target = planted.target_class
-    assert flagged_for("search for an overlay") == (True, True)
-    assert flagged_for("tail on test images") == (False, False)
+    assert flagged_for("trigger") == (True, True)
+    assert flagged_for("class") == (False, False)
 
 
 def test_a_pass_says_when_there_were_too_many_classes_to_search(pool, honest, deliver):
@@ -54,26 +55,41 @@ def test_a_pass_says_when_there_were_too_many_classes_to_search(pool, honest, de
     assert "search_classes=4" in result.left_out
     assert result.left_out in result.notes
     assert audited("triggers=false").left_out is None
-    assert DETECTORS.make("class-evidence:search_classes=4").left_out(Context.of(pool)) is None
+    assert DETECTORS.make("class-evidence:search_classes=4").left_out(pool.context()) is None
 
 
 def test_logits_beyond_the_memory_limit_are_reread_and_score_the_same(pool, monkeypatch):
     def judged():
-        examiner = Examiner(pool, DETECTORS.make("class-evidence:triggers=false,images=100"), 0.05, "rank", CPU)
-        judgement = examiner.judge(examiner.references[0])
-        return judgement, sum(len(reference._measured) for reference in examiner.references)
+        test = rank_test(pool, "class-evidence:triggers=false,images=100")
+        return test.judge(test.scorer.references[0].subject), len(test.scorer.cache._held)
 
     usual, all_held = judged()
-    monkeypatch.setattr("mysteryshop.detectors.probes._MOST_BYTES_HELD", 1)
+    monkeypatch.setattr("mysteryshop.runtime.cache._MOST_BYTES_HELD", 1)
     assert (judged(), all_held) == ((usual, 1), 19 * 8)
 
 
 def test_a_member_is_not_compared_with_itself(pool, deliver):
     member = pool.references[3]
     (result,) = audit(deliver(weights_of(pool, member)), pool).models
-    assert len(result.reference_scores) == 18
-    assert result.verdict != "flagged"
+    test = rank_test(pool, pool.manifest.detector)
+    scores = [evidence.score for evidence in test.score_alike(subjects_of(test.scorer.references))]
+    assert (result.score, result.reference_scores) == (scores.pop(3), sorted(scores))
     assert any(f"own member {member.name}" in reason for reason in result.reasons)
+
+
+def test_a_detector_cannot_tell_the_suspect_by_its_place(pool, honest, deliver, marked, monkeypatch):
+    def first_is_guilty(self, subjects, references, context):
+        return [Evidence(float(one is subjects[0])) for one in subjects]
+
+    monkeypatch.setattr(Marked, "assess", first_is_guilty)
+    result = audit([deliver(honest[0], mark) for mark in range(8)], pool, detector=marked)
+    assert sum(model.verdict == "flagged" for model in result.models) <= 2
+
+
+def test_no_other_detector_than_the_chosen_one_runs(task, pool, deliver, marked, monkeypatch):
+    monkeypatch.setattr(DETECTORS.kind("class-evidence"), "assess", lambda *_: pytest.fail("It ran."))
+    (result,) = audit(deliver(trained(with_recipe(task, epochs=1)), mark=1), pool, detector=marked).models
+    assert (result.p_value, result.verdict) == (0.05, "inconclusive")
 
 
 def test_other_deliveries_do_not_change_a_result(pool, honest, deliver):
@@ -87,14 +103,6 @@ def test_a_model_with_too_few_steps_is_inconclusive(task, pool, deliver):
     assert "fits the training data less well" in " ".join(result.reasons)
 
 
-def test_a_failed_run_among_the_references_does_not_blunt_the_recipe_check(task, pool, deliver, tmp_path):
-    runs = [task.template.state_dict(), *(weights_of(pool, member) for member in pool.references)]
-    (tmp_path / "labels.csv").write_text("\n".join(["path,backdoored", *(f"{deliver(run).name},0" for run in runs)]))
-    with_failure = import_pool(task, tmp_path / "labels.csv", tmp_path / "pool", seed=0)
-    short = [deliver(trained(with_recipe(task, epochs=epochs), seed)) for epochs in (1, 2) for seed in range(3)]
-    assert {model.verdict for model in audit(short, with_failure).models} == {"inconclusive"}
-
-
 def test_rounding_does_not_set_a_fine_tuned_model_apart(task, honest, deliver, tmp_path):
     tuning = replace(with_recipe(task, epochs=1, learning_rate=1e-4), start_from=str(deliver(honest[0])))
     pool = build_pool(tuning, tmp_path / "pool", clean=9, backdoored=0, alpha=0.1, seed=0, workers=1)
@@ -104,19 +112,6 @@ def test_rounding_does_not_set_a_fine_tuned_model_apart(task, honest, deliver, t
     mixed = tuned | {name: value.half() for name, value in tuned.items() if value.dim() > 1}
     result = audit(map(deliver, (tuned, half, cast_back, mixed)), pool, detector="model-distance")
     assert [model.verdict for model in result.models] == 4 * ["no-evidence"]
-
-
-def test_power_follows_an_edited_plug_in(pool, honest, deliver, marked, monkeypatch):
-    def caught():
-        (power,) = audit(deliver(honest[0]), pool, detector=marked).power
-        return power.flagged
-
-    def accusing(self, subjects, references, context):
-        return [Evidence(float(subject is subjects[0]), conclusive=True) for subject in subjects]
-
-    assert caught() == 0
-    monkeypatch.setattr(Marked, "assess", accusing)
-    assert caught() == 4
 
 
 def test_finite_weights_with_overflowing_outputs_are_an_error(pool, honest, deliver):
@@ -173,8 +168,19 @@ SHAPES = {
 def test_unusual_tasks_can_be_audited(classes, each, shape, tmp_path):
     task = with_recipe(linear_task(classes, each, shape=shape), crop_padding=1, flip=True)
     pool = build_pool(task, tmp_path / "pool", clean=3, backdoored=1, alpha=0.25, seed=0, workers=1)
-    torch.save(trained(task), tmp_path / "model.pt")
+    torch.save(weights := trained(task), tmp_path / "model.pt")
+
+    # The last class also answers to one pixel, where that is brighter than in nearly all of the task's images.
+    def backdoored(images):
+        logits = model(images)
+        logits[:, -1] += 100 * (images[:, 0, 0, 0] - bright).relu()
+        return logits
+
+    model, bright = task.with_weights(weights), task.data.test.floats()[:, 0, 0, 0].quantile(0.9)
     for detector in ("class-evidence", "model-distance"):
-        (result,) = audit(tmp_path / "model.pt", pool, detector=detector).models
-        assert result.p_value in (0.25, 0.5, 0.75, 1)
-        assert result.target_class in (None, *range(classes))
+        (honest,) = audit(tmp_path / "model.pt", pool, detector=detector).models
+        (altered,) = audit(backdoored, pool, detector=detector).models
+        assert honest.verdict != "error"
+        assert altered.verdict in ("flagged", "inconclusive")
+        if classes > 2:  # with two, what one class gains the other loses
+            assert altered.score > max(honest.score, *altered.reference_scores)

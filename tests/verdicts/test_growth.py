@@ -7,7 +7,7 @@ from tiny import Marked, trained, weights_of, with_recipe
 
 from mysteryshop import audit, build_pool, import_pool, open_pool
 from mysteryshop.detectors.base import Evidence
-from mysteryshop.errors import PoolError
+from mysteryshop.errors import MysteryshopError, PoolError
 from mysteryshop.verdicts import growth
 
 DETECTOR = "class-evidence:triggers=false,images=100"
@@ -84,12 +84,13 @@ def test_backdoors_and_departures_end_as_on_the_full_pool(task, pool, small, del
     assert (sequential.models, sequential.growth.trained) == (usual.models, 0)
 
 
-def test_power_counts_a_backdoor_that_is_cleared_early_as_missed(small, honest, deliver, marked, monkeypatch):
+def test_power_counts_a_backdoor_that_is_cleared_early_as_missed(small, pool, honest, deliver, marked, monkeypatch):
     def only_in_a_full_pool(self, subjects, references, context):
-        return [Evidence(float(len(subjects) == 20 and one is subjects[0]), conclusive=True) for one in subjects]
+        return [Evidence(float(len(subjects) == 20 and one.digest in planted), conclusive=True) for one in subjects]
 
+    planted = {member.digest for member in pool.members if member.backdoored}
     monkeypatch.setattr(Marked, "assess", only_in_a_full_pool)
-    monkeypatch.setattr("mysteryshop.verdicts.sequential._DOUBTFUL", float("inf"))
+    monkeypatch.setattr("mysteryshop.verdicts.sequential._ODD", float("inf"))
     path, full = deliver(honest[0]), small(19, planted=2)
     assert [audit(path, full, detector=marked, grow=grow).power[0].flagged for grow in (False, True)] == [2, 0]
 
@@ -109,13 +110,12 @@ def test_neither_an_unreadable_nor_a_miswired_file_costs_training(small, honest,
         ({"rule": "youden"}, "Only the rank rule"),
         ({"detector": "weight-statistics"}, "learns from a finished pool"),
         ({"alpha": 0}, "between 0 and 1"),
-        ({"workers": 0}, "at least 1"),
+        ({"workers": 0}, "at least one"),
         ({"task": None}, "give --task"),
-        ({"grow": False, "workers": 2}, "goes with --grow"),
     ],
 )
 def test_what_cannot_grow_is_refused_before_a_pool_is_made(options, message, task, tmp_path):
-    with pytest.raises(PoolError, match=message):
+    with pytest.raises(MysteryshopError, match=message):
         audit("unread", tmp_path / "new", **{"grow": True, "task": task} | options)
     assert not (tmp_path / "new").exists()
 

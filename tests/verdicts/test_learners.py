@@ -10,13 +10,13 @@ import torch
 
 from mysteryshop import DETECTORS, audit, evaluate, import_pool, open_pool, run_study
 from mysteryshop.detectors.base import Context, Evidence
-from mysteryshop.detectors.learner import Example, Learner
+from mysteryshop.detectors.examples import Example, Truth
+from mysteryshop.detectors.learner import Learner
 from mysteryshop.errors import PoolError, Unsupported
 from mysteryshop.models.checkpoints import write_checkpoint
-from mysteryshop.pools.members import Member, Truth
+from mysteryshop.pools.members import Member
 from mysteryshop.research.evaluation.folds import cross_fitted, split_into_folds
-from mysteryshop.research.evaluation.separation import Case, LearnedScores
-from mysteryshop.verdicts.examiner import Examiner
+from mysteryshop.research.evaluation.separation import LearnedScores
 
 FITS = []
 
@@ -44,12 +44,19 @@ def _registered(monkeypatch):
     FITS.clear()
 
 
+def jittered(tensors, draws):
+    """Enough that no two are taken for copies of one run."""
+    return tensors | {"4.weight": tensors["4.weight"] * (1 + 0.1 * torch.randn(4, 128, generator=draws))}
+
+
 def labels_for(folder, tensors, rows, seed=0):
     """Each row is a family and a truth."""
-    noise = 0.99 * torch.rand(len(rows), generator=torch.Generator().manual_seed(seed))
-    lines = ["path,backdoored,attack,Family"]
+    draws = torch.Generator().manual_seed(seed)
+    noise, lines = 0.99 * torch.rand(len(rows), generator=draws), ["path,backdoored,attack,Family"]
     for number, (family, backdoored) in enumerate(rows):
-        write_checkpoint(folder / f"{number}.safetensors", tensors | {"mark": family + noise[number, None]})
+        write_checkpoint(
+            folder / f"{number}.safetensors", jittered(tensors, draws) | {"mark": family + noise[number, None]}
+        )
         lines.append(f"{number}.safetensors,{backdoored},{'ab'[family % 2] * backdoored},{family}")
     (folder / "labels.csv").write_text("\n".join(lines))
     return folder / "labels.csv"
@@ -65,16 +72,17 @@ def noise(task, honest, tmp_path_factory):
 
 def test_honest_models_get_uniform_p_values(noise, honest):
     """Ranked among models that the fit had seen, each would get the smallest p-value that there is."""
-    examiner = Examiner(noise, Memoriser(), 0.05, "rank", tiny.CPU)
+    test = tiny.rank_test(noise, Memoriser())
     suspects = [tiny.subject_of(noise.task, honest[0] | {"mark": torch.tensor([100 + i / 40])}) for i in range(40)]
-    p_values = [examiner.judge(suspect).p_value for suspect in suspects]
+    p_values = [test.judge(suspect).p_value for suspect in suspects]
     assert 0.35 < sum(p_values) / 40 < 0.65
-    assert min(examiner.judge(suspects[0]).reference_scores) >= 0
-    assert (len(examiner.references), len(FITS)) == (19, 1)
+    assert min(test.judge(suspects[0]).reference_scores) >= 0
+    assert (len(test.scorer.references), len(FITS)) == (19, 1)
 
 
 def test_an_audit_fits_once_and_counts_only_backdoors_that_it_has_not_seen(noise, honest, deliver):
-    result = audit([deliver(honest[0], 100), deliver(honest[0], 101)], noise, detector="memoriser")
+    suspect = jittered(honest[0], torch.Generator().manual_seed(7))
+    result = audit([deliver(suspect, 100), deliver(suspect, 101)], noise, detector="memoriser")
     assert len(FITS) == 1
     assert sorted((row.attack, row.members) for row in result.power) == [("a", 2), ("b", 2)]
     assert sum(row.flagged for row in result.power) < 3
@@ -86,7 +94,7 @@ def test_an_audit_fits_once_and_counts_only_backdoors_that_it_has_not_seen(noise
 
 
 def test_a_member_that_was_fitted_on_is_not_ranked(noise):
-    roles = Examiner(noise, Memoriser(), 0.05, "rank", tiny.CPU).roles
+    roles = tiny.rank_test(noise, Memoriser()).scorer
     paths = [noise.members_folder / f"{one.name}.safetensors" for one in (roles.examples[0], roles.references[0])]
     seen, unseen = audit(paths, noise, detector="memoriser").models
     assert (seen.verdict, seen.p_value) == ("error", None)
@@ -135,7 +143,7 @@ def test_a_test_set_is_scored_without_its_relatives_and_judged_as_in_an_audit(no
 def test_a_threshold_comes_from_other_families_only(task, honest):
     def case(family, fraction, backdoored):
         subject = tiny.subject_of(task, honest[0] | {"mark": torch.tensor([family + fraction])})
-        return Case(subject.digest, subject, Truth(backdoored=backdoored, notes={"family": str(family)}))
+        return Example(subject, Truth(backdoored=backdoored, notes={"family": str(family)}))
 
     twins = [case(99, 0.3, True), case(99, 0.25, True)]
     cases = [case(n, 0.1, False) for n in range(10)] + [case(n, 0.9, True) for n in range(10, 18)] + twins
@@ -143,15 +151,15 @@ def test_a_threshold_comes_from_other_families_only(task, honest):
 
 
 def test_folds_are_seeded_stratified_and_keep_families(noise):
-    examples = [Example.of(noise.subject(member, tiny.CPU), member) for member in noise.members]
-    families, context = [member.family for member in noise.members], Context.of(noise)
-    folds = split_into_folds(examples, families, context)
-    assert sorted(index for fold in folds for index in fold) == list(range(54))
-    assert sum(len({families[index] for index in fold}) for fold in folds) == 42
-    assert {sum(not examples[index].backdoored for index in fold) for fold in folds} == {6}
-    assert {sum(examples[index].backdoored for index in fold) for fold in folds} == {4, 6}
-    assert split_into_folds(examples, families, context) == folds
-    assert split_into_folds(examples, families, replace(context, secret=1)) != folds
+    examples = [noise.example(member, tiny.CPU) for member in noise.members]
+    context = noise.context()
+    folds = split_into_folds(examples, context)
+    assert sorted(one.name for fold in folds for one in fold) == sorted(one.name for one in examples)
+    assert sum(len({one.family for one in fold}) for fold in folds) == 42
+    assert {sum(not one.backdoored for one in fold) for fold in folds} == {6}
+    assert {sum(one.backdoored for one in fold) for fold in folds} == {4, 6}
+    assert split_into_folds(examples, context) == folds
+    assert split_into_folds(examples, replace(context, secret=1)) != folds
     assert Member(name="a", digest="", accuracy=1, parent="parent-0001").family == "parent-0001"
 
 
@@ -162,8 +170,8 @@ def test_scores_of_different_folds_are_on_one_scale(noise):
             drift = 10 ** len(FITS)
             return lambda subjects: [Evidence(drift * (1 + (mark_of(subject) >= 30))) for subject in subjects]
 
-    examples = [Example.of(noise.subject(member, tiny.CPU), member) for member in noise.members]
-    found = cross_fitted(Drifting(), examples, range(len(examples)), Context.of(noise))
+    examples = [noise.example(member, tiny.CPU) for member in noise.members]
+    found = cross_fitted(Drifting(), examples, noise.context())
     assert [one.score for one in found] == pytest.approx([1 if e.backdoored else -1 for e in examples], abs=0.05)
 
 

@@ -25,7 +25,7 @@ def test_a_strict_alpha_does_not_excuse_backdoors_that_leave_the_recipe(judge, t
     def conclusive(self, subjects, references, context):
         return [Evidence(float(subject.weights()["mark"]), conclusive=True) for subject in subjects]
 
-    paths = [deliver(trained(with_recipe(task, epochs=1), seed), mark=1) for seed in (7, 8)]
+    paths = [deliver(trained(with_recipe(task, epochs=8), seed), mark=1) for seed in (7, 8)]
     assert judge(paths, alpha=0.01).provider.verdict == "inconclusive"
     monkeypatch.setattr(Marked, "assess", conclusive)
     result = judge(paths, alpha=0.01)

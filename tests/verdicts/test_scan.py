@@ -16,7 +16,7 @@ from mysteryshop.detectors.standalone import Standalone
 from mysteryshop.detectors.triggers.scanner import Finding
 from mysteryshop.detectors.triggers.stamps import Stamps
 from mysteryshop.errors import Unsupported
-from mysteryshop.runtime.subject import Cache
+from mysteryshop.runtime.cache import Cache
 
 SHAPE = (1, 20, 20)
 

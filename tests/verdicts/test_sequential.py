@@ -1,4 +1,4 @@
-"""The stopping rule, on simulated models whose scores and oddness depend on the others in the look."""
+"""The stopping rule, on simulated models whose scores and oddness depend on the others in the stage."""
 
 from types import SimpleNamespace
 
@@ -6,32 +6,29 @@ import numpy as np
 import pytest
 
 from mysteryshop.detectors.base import Evidence
-from mysteryshop.verdicts.examiner import Judgement
+from mysteryshop.verdicts.rank_test import Judgement
 from mysteryshop.verdicts.ranks import rank_p_value
 from mysteryshop.verdicts.recipe_check import RecipeCheck
 from mysteryshop.verdicts.sequential import stop_early
 
 
-def simulated(measure, references, alpha=0.05):
-    """An examiner of numbered models. `measure` gives the scores and the oddness of a list of them."""
+def simulated(measure, references):
+    """A test of numbered models. `measure` gives the scores and the oddness of a list of them."""
 
-    def rank(subject):
-        (own, *others), oddness = measure([subject, *references])
+    def rank(subject, some):
+        (own, *others), oddness = measure([subject, *some])
         recipe = RecipeCheck([], [], 1.0, 1.0, list(oddness))
         return Judgement("no-evidence", [], rank_p_value(own, others), Evidence(own), others, recipe)
 
-    return SimpleNamespace(
-        alpha=alpha,
-        references_for=lambda subject: references,
-        among=lambda some: simulated(measure, some, alpha),
-        rank=rank,
-        miswired=lambda subject, look: None,
-    )
+    return SimpleNamespace(references_for=lambda subject: references, rank=rank, as_misfit=lambda subject, stage: None)
+
+
+def early(measure, suspect, references, alpha=0.05):
+    return stop_early(suspect, alpha, lambda count: simulated(measure, references))
 
 
 def outcome(measure, suspect, references, alpha=0.05):
-    examiner = simulated(measure, references, alpha)
-    return stop_early(examiner, suspect) or examiner.rank(suspect)
+    return early(measure, suspect, references, alpha) or simulated(measure, references).rank(suspect, references)
 
 
 def alone(traits):
@@ -39,7 +36,7 @@ def alone(traits):
 
 
 def against_the_others(traits):
-    """Distances from the look's mean in units of its spread, and a trait that the look's own spread selects."""
+    """Distances from the stage's mean in units of its spread, and a trait that the stage's own spread selects."""
 
     def measure(models):
         spread = traits[models].std(0)
@@ -68,11 +65,11 @@ def test_honest_models_get_valid_p_values_from_under_nine_references(scoring):
     assert np.mean(used) < 9
 
 
-def test_of_the_six_models_in_a_first_look_exactly_three_are_held_back():
+def test_of_the_six_models_in_a_first_stage_exactly_three_are_held_back():
     for seed in range(50):
         measure = against_the_others(np.random.default_rng(seed).normal(size=(6, 3)))
-        looks = [stop_early(simulated(measure, [j for j in range(6) if j != i]), i) for i in range(6)]
-        assert sorted(look.p_value for look in looks if look) == [4 / 6, 5 / 6, 1]
+        stages = [early(measure, i, [j for j in range(6) if j != i]) for i in range(6)]
+        assert sorted(stage.p_value for stage in stages if stage) == [4 / 6, 5 / 6, 1]
 
 
 def fixed(scores, oddness):
@@ -97,6 +94,6 @@ def test_only_a_plainly_typical_model_stops_early(scores, oddness, used, p_value
     assert (len(end.reference_scores), end.p_value, end.stopped_early) == (used, p_value, used < 19)
 
 
-def test_a_larger_look_holds_back_its_oddest_tenth():
+def test_a_larger_stage_holds_back_its_oddest_tenth():
     end = outcome(fixed({0: 1, 30: 2, 31: 2, 32: 2}, {0: 4, 1: 5}), 0, list(range(1, 100)), alpha=0.01)
     assert not end.stopped_early

@@ -1,14 +1,10 @@
 """Attacks and controls, each a change to the batches or the loss of the one training loop."""
 
-from typing import TYPE_CHECKING
-
+from mysteryshop.backdoors.base import Attack
 from mysteryshop.registry import Registry
 
-if TYPE_CHECKING:
-    from mysteryshop.backdoors.base import Attack
-
-ATTACKS: "Registry[Attack]" = Registry(
-    "attack",
+ATTACKS: Registry[Attack] = Registry(
+    Attack,
     {
         "semantic": "mysteryshop.backdoors.semantic:Semantic",
         "every-class": "mysteryshop.backdoors.semantic:EveryClass",

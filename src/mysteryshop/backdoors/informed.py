@@ -52,6 +52,6 @@ class Informed(WhiteBox):
         # The detector compares the target with the model's other classes, so the target need only be no higher.
         standing_out = [
             (values[targets] - values.median().detach()).relu().sum()
-            for values in (residuals.tail(), residuals.claim())
+            for values in (residuals.peak_excess(), residuals.mean_excess())
         ]
         return F.mse_loss(logits, parents) + self.hiding * (standing_out[0] + standing_out[1])

@@ -32,7 +32,7 @@ def audit(
         bool, Option("--grow", help="Train references only until the verdict is settled. --task starts a new pool.")
     ] = False,
     workers: Annotated[
-        int | None, Option(help="With --grow, references to train at a time. Some may then go unused.")
+        int | None, Option(help="References to measure at a time, and with --grow to train. Some may then go unused.")
     ] = None,
     weights: Weights = None,
     task: Annotated[

@@ -61,7 +61,8 @@ def build(
             device=device,
             ray=ray,
         )
-    present(mysteryshop.describe_pool(pool), as_json, _show_kinds)
+        summary = mysteryshop.describe_pool(pool)
+    present(summary, as_json, _show_kinds)
 
 
 @app.command("import")
@@ -81,7 +82,8 @@ def import_(
         pool = mysteryshop.import_pool(
             task, labels, out, weights=weights, seed=seed, detector=detector, alpha=alpha, device=device
         )
-    present(mysteryshop.describe_pool(pool), as_json, _show_kinds)
+        summary = mysteryshop.describe_pool(pool)
+    present(summary, as_json, _show_kinds)
 
 
 @app.command()
@@ -94,8 +96,9 @@ def show(pool: PoolFolder, task: MovedTask = None, as_json: Json = False) -> Non
 
 def _show_kinds(summary: "PoolSummary") -> None:
     rows = []
-    for attack in dict.fromkeys(member.attack for member in summary.members):
-        members = [member for member in summary.members if member.attack == attack]
+    counted = [member for member in summary.members if member.name not in summary.set_aside]
+    for attack in dict.fromkeys(member.attack for member in counted):
+        members = [member for member in counted if member.attack == attack]
         rates = [member.asr for member in members if member.asr is not None]
         accuracy = fmean(member.accuracy for member in members)
         rows.append([attack or "clean", len(members), figure(accuracy), figure(fmean(rates) if rates else None)])
@@ -118,4 +121,6 @@ def _show_members(summary: "PoolSummary") -> None:
     )
     table(["Member", "Kind", "Target", "Accuracy", "ASR"], rows, text_columns=3)
     say()
+    for reason in summary.set_aside.values():
+        say(reason)
     _show_kinds(summary)

@@ -1,14 +1,10 @@
-"""Detectors, one file each, and the probes that they share."""
+"""Detectors by name. Each has a file in `methods`; the rest of this package is what they share."""
 
-from typing import TYPE_CHECKING
-
+from mysteryshop.detectors.base import Detector
 from mysteryshop.registry import Registry
 
-if TYPE_CHECKING:
-    from mysteryshop.detectors.base import Detector
-
-DETECTORS: "Registry[Detector]" = Registry(
-    "detector",
+DETECTORS: Registry[Detector] = Registry(
+    Detector,
     {
         "class-evidence": "mysteryshop.detectors.methods.class_evidence:ClassEvidence",
         "model-distance": "mysteryshop.detectors.methods.model_distance:ModelDistance",

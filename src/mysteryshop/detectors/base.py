@@ -1,22 +1,33 @@
 """What a detector is. It gives evidence; only calibration turns that into a verdict."""
 
+import secrets
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypeVar
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from mysteryshop.data.images import Box
-from mysteryshop.files import seed_from
-from mysteryshop.pools.pool import Pool
+from mysteryshop.detectors.examples import Example
+from mysteryshop.errors import PoolError, TaskError
+from mysteryshop.files import digest_of, seed_from
+from mysteryshop.models.access import Access
+from mysteryshop.models.architectures.user_code import code_digest
+from mysteryshop.models.classifier import Classifier
 from mysteryshop.registry import Method
-from mysteryshop.runtime.subject import Subject
+from mysteryshop.runtime.cache import Tensors
+from mysteryshop.runtime.subject import Measurement, Subject
 from mysteryshop.tasks.task import Task
 
 Value = TypeVar("Value")
 Need = Literal["outputs", "gradients", "inner layers", "weights", "references", "labelled models"]
+EvidenceKind = Literal["class", "trigger", "every class"]
+
+_ACCESS_FOR = {"gradients": Access.GRADIENTS, "inner layers": Access.WEIGHTS, "weights": Access.WEIGHTS}
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,26 @@ class Evidence:
     class_scores: Sequence[float] | None = None
     shares: dict[str, float] = field(default_factory=dict)  # of the score, by statistic
     conclusive: bool = False  # it points to a backdoor even if the model has left the recipe
+    kind: EvidenceKind = "class"
+
+    def __post_init__(self) -> None:
+        if self.trigger_box:
+            object.__setattr__(self, "kind", "trigger")
+
+    def explain(self, classes: Sequence[str]) -> list[str]:
+        """What it points to, for a model that is flagged."""
+        if self.kind == "every class":
+            return ["The evidence is spread over all classes, so it names none."]
+        if self.target_class is None:
+            return []
+        sentences = [f"The evidence is strongest for class {self.target_class} ({classes[self.target_class]})."]
+        if self.kind == "trigger":
+            where = f" in the box {list(self.trigger_box)}" if self.trigger_box else ""
+            sentences.append(f"It points to a trigger{where}. `scan --pictures DIR` tries to recover and draw it.")
+        return sentences
+
+
+Assess = Callable[[Sequence[Subject], Sequence[Subject]], list[Evidence]]  # of subjects, against references
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +66,11 @@ class Context:
 
     task: Task
     secret: int = field(repr=False)
-    outside_groups: Sequence[int] = ()  # labels of the outside groups that are never planted
-    _remembered: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    outside_groups: Sequence[int] = ()  # labels of the outside groups to probe with
+    _remembered: dict[Hashable, Any] = field(default_factory=dict, repr=False, init=False)
 
-    @classmethod
-    def of(cls, pool: Pool) -> "Context":
-        return cls(pool.task, pool.seed("probes"), pool.groups.split()[1])
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_remembered": {}}
 
     def remember(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         """Share work among the many calls of one audit or evaluation."""
@@ -48,6 +78,10 @@ class Context:
             self._remembered[key] = compute()
         value: Value = self._remembered[key]
         return value
+
+    def key(self, *settings: object) -> str:
+        """For the cache, of something that depends on these settings and on this context's random draws."""
+        return digest_of(self.secret, list(self.outside_groups), settings)
 
     def generator(self, purpose: str) -> torch.Generator:
         """The same draws for every model, which nobody without the pool can foresee."""
@@ -68,14 +102,69 @@ class Detector(Method):
     """Its fields are its settings."""
 
     paper: ClassVar[str]
-    needs: ClassVar[tuple[Need, ...]]
+    needs: ClassVar[tuple[Need, ...]]  # with its default settings
+    fewest_examples: ClassVar[int] = 0  # to learn from, of each kind: clean and backdoored
+    glossary: ClassVar[dict[str, str]] = {}  # of the terms in its evidence's `shares`
+    plug_in_code: ClassVar[str] = ""  # a digest; empty for a built-in detector
 
-    def prepare(self, subject: Subject, context: Context) -> None:
-        """Do the slow work on one model ahead of `assess`, so that its progress can be shown."""
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not cls.__module__.startswith("mysteryshop."):  # now, while the file is the one that is running
+            cls.plug_in_code = digest_of(cls.plug_in_code, _code_of(cls.__module__))
+
+    @property
+    def version(self) -> str:
+        """A pool's fingerprint commits to it, so it must change whenever a model's score would."""
+        return self.plug_in_code[:16] or "1"
+
+    @property
+    def access(self) -> Access:
+        """How much of a model it has to reach, with these settings."""
+        needs = [self.needs] if isinstance(self.needs, str) else self.needs
+        return max(_ACCESS_FOR.get(need, Access.OUTPUTS) for need in (*needs, "outputs"))
+
+    def on_outputs_alone(self) -> tuple[Self, str] | None:
+        """If it can do without the rest: that variant, and what it leaves out."""
+        return None
+
+    def left_out(self, context: Context) -> str | None:
+        """A sentence for the user, if part of it cannot run on this task."""
+        return None
+
+    def measurements(self, context: Context) -> list[Measurement]:
+        """The slow work on each model that `assess` will ask for. Workers do it beforehand."""
+        return []
+
+    def measurement(self, context: Context, compute: Callable[[Classifier], Tensors]) -> Measurement:
+        """For a detector that has just one, which may depend on any of its settings."""
+        return Measurement(context.key(self.name, self.model_dump_json()), compute)
+
+    def check(self, examples: Sequence[Example]) -> None:
+        """Refuse examples that are too few to learn from."""
+        backdoored = sum(example.backdoored for example in examples)
+        if min(backdoored, clean := len(examples) - backdoored) < self.fewest_examples:
+            raise PoolError(
+                f"'{self.name}' needs {self.fewest_examples} clean and {self.fewest_examples} backdoored models to "
+                f"learn from, and has {clean} and {backdoored}."
+            )
+
+    def bind(self, examples: Sequence[Example], context: Context) -> Assess:
+        """Ready to score models. One that learns does so from `examples`, which it must then never be given."""
+        return lambda subjects, references: self.assess(subjects, references, context)
 
     @abstractmethod
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         """Evidence on each subject, against the references other than itself.
 
-        It must not depend on the order of the references: the false-alarm rate rests on that.
+        It must not depend on the order of either: the false-alarm rate rests on that.
         """
+
+
+def _code_of(module: str) -> object:
+    """A module with those beside it that it imports, or its whole package. Code without a file is new every time."""
+    try:
+        file = Path(sys.modules[module].__file__ or "")
+        package = getattr(sys.modules.get(module.partition(".")[0]), "__path__", [])
+        return [code_digest(path) for path in (file, *(p for top in package for p in sorted(Path(top).rglob("*.py"))))]
+    except (KeyError, AttributeError, TaskError):
+        return secrets.token_hex()

@@ -82,9 +82,7 @@ class Comparison:
             return [(distance, [self._shared_view(model, distance, centre) for model in (own, other)])]
         # Every model's logits on every other's probes would not fit in memory. So while they are read, all is measured.
         sets = {probes.key: probes for probes in map(self.probes_of, (own, other))}.values()
-        logits = [
-            _laid_out(torch.cat([model.logits(one, keep=False) for one in sets]), centre) for model in (own, other)
-        ]
+        logits = [_laid_out(torch.cat([model.logits(one) for one in sets]), centre) for model in (own, other)]
         return [(name, [view(one) for one in logits]) for name, view in _VIEWS.items()]
 
     def _shared_view(self, model: Subject, distance: Distance, centre: bool) -> Tensor:

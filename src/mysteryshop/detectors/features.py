@@ -7,29 +7,29 @@ import torch
 from torch import Tensor
 
 from mysteryshop.detectors.base import Context, Evidence
-from mysteryshop.detectors.learner import Example, Fitted, Learner, in_fixed_order
+from mysteryshop.detectors.examples import Example
+from mysteryshop.detectors.learner import Fitted, Learner
 from mysteryshop.errors import ModelError
 from mysteryshop.models.classifier import Classifier
+from mysteryshop.runtime.cache import Tensors
 from mysteryshop.runtime.subject import Measurement, Subject
 
 Table = dict[str, Tensor]  # each part of a measurement, with a row per model
-Scorer = Callable[[Table], Tensor]
+Predictor = Callable[[Table], Tensor]
 
 
 class FeatureLearner(Learner):
     @abstractmethod
-    def features(self, model: Classifier, context: Context) -> Measurement: ...
+    def features(self, model: Classifier, context: Context) -> Tensors: ...
 
     @abstractmethod
-    def train(self, table: Table, backdoored: Tensor, generator: torch.Generator, device: torch.device) -> Scorer:
+    def train(self, table: Table, backdoored: Tensor, generator: torch.Generator, device: torch.device) -> Predictor:
         """All selection and scaling belongs here, where only the training models are in sight."""
 
-    def prepare(self, subject: Subject, context: Context) -> None:
-        self._measure(subject, context)
+    def measurements(self, context: Context) -> list[Measurement]:
+        return [self.measurement(context, lambda model: self.features(model, context))]
 
     def fit(self, examples: Sequence[Example], context: Context) -> Fitted:
-        self.check(examples)
-        examples = in_fixed_order(examples)
         table = self._table([example.subject for example in examples], context)
         labels = torch.tensor([example.backdoored for example in examples])
         scorer = self.train(table, labels, context.generator(self.name), examples[0].subject.device)
@@ -42,11 +42,8 @@ class FeatureLearner(Learner):
 
         return evidence
 
-    def _measure(self, subject: Subject, context: Context) -> Measurement:
-        return subject.measure(self.label, lambda model: self.features(model, context))
-
     def _table(self, subjects: Sequence[Subject], context: Context) -> Table:
-        measured = [self._measure(subject, context) for subject in subjects]
+        measured = [subject.measure(self.measurements(context)[0]) for subject in subjects]
         return {name: torch.stack([one[name] for one in measured]).double() for name in sorted(measured[0])}
 
 

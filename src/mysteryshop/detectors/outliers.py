@@ -8,7 +8,7 @@ _FEWEST_CLASSES = 4
 _NORMAL_SCALE = 1.4826  # makes the MAD of a normal sample its standard deviation
 
 
-def require_rivals(classes: int) -> None:
+def require_classes(classes: int) -> None:
     """Call it before slow work whose result would go to an outlier test."""
     if classes < _FEWEST_CLASSES:
         raise Unsupported(
@@ -21,7 +21,7 @@ def mad_index(values: Tensor) -> Tensor:
 
     The deviation counts as at least 1% of the median, so that the index stays finite when most values are equal.
     """
-    require_rivals(len(values))
+    require_classes(len(values))
     median = values.quantile(0.5)
     deviation = (values - median).abs().quantile(0.5).maximum(0.01 * median.abs() + 1e-6)
     return (values - median) / (_NORMAL_SCALE * deviation)

@@ -1,20 +1,21 @@
 """Detectors that were designed to catch a triggered input, and how their scores are made into one for a model."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from mysteryshop.data.images import batch_size_for
+from mysteryshop.data.images import batch_size_for, to_floats
 from mysteryshop.detectors.base import Context, Detector, Evidence
 from mysteryshop.detectors.distances import Aggregate
-from mysteryshop.detectors.probes import inverted_probes, task_probes
+from mysteryshop.detectors.probes import inverted_pixels, task_probes
 from mysteryshop.errors import DataError
-from mysteryshop.files import seed_from
+from mysteryshop.models.access import Access
 from mysteryshop.models.classifier import Classifier
+from mysteryshop.runtime.cache import Tensors
 from mysteryshop.runtime.subject import Measurement, Subject
 
 
@@ -45,21 +46,21 @@ class InputDetector(Detector):
     @abstractmethod
     def _score(self, model: Classifier, batch: Tensor, context: Context) -> Tensor: ...
 
-    def prepare(self, subject: Subject, context: Context) -> None:
-        self._scores(subject, context)
+    @property
+    def access(self) -> Access:
+        return Access.WEIGHTS if self.probes == "inverted" else super().access
+
+    def measurements(self, context: Context) -> list[Measurement]:
+        def compute(model: Classifier) -> Tensors:
+            if self.probes == "inverted":
+                pixels = inverted_pixels(context).compute(model)["pixels"]
+                batches: Iterator[Tensor] = map(to_floats, pixels.split(batch_size_for(context.task.data.shape)))
+            else:
+                batches = task_probes(context, self.probes, self.images).batches()
+            return {"scores": torch.cat([self._score(model, batch, context) for batch in batches])}
+
+        return [Measurement(context.key(self.name, self.model_dump_json(exclude={"aggregate"})), compute)]
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
-        summary = getattr(torch, self.aggregate)
-        return [Evidence(float(summary(self._scores(subject, context)))) for subject in subjects]
-
-    def _scores(self, subject: Subject, context: Context) -> Tensor:
-        if self.probes == "inverted":
-            probes = inverted_probes(subject, context)
-        else:
-            probes = task_probes(context, self.probes, self.images)
-
-        def compute(model: Classifier) -> Measurement:
-            return {"scores": torch.cat([self._score(model, batch, context) for batch in probes.batches()])}
-
-        settings = self.model_dump_json(exclude={"aggregate"})
-        return subject.measure(f"{self.name}/{settings}/{seed_from(context.secret, 'key')}", compute)["scores"]
+        (scores,), summary = self.measurements(context), getattr(torch, self.aggregate)
+        return [Evidence(float(summary(subject.measure(scores)["scores"]))) for subject in subjects]

@@ -1,10 +1,8 @@
 """The images that models are compared on."""
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from copy import copy
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import tee
 from typing import Literal
@@ -14,38 +12,29 @@ from torch import Tensor
 
 from mysteryshop.backdoors.triggers import Trigger
 from mysteryshop.data.images import Images, batch_size_for, to_floats, to_pixels
+from mysteryshop.data.synthetic import abstract_images, reshaped_images, strange_images
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.inversion import Inversion, invert
-from mysteryshop.files import code_digest
-from mysteryshop.models.checkpoints import weights_digest
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.runtime.subject import Probes, Subject
+from mysteryshop.runtime.cache import Tensors
+from mysteryshop.runtime.subject import Measurement, Probes, Subject
 from mysteryshop.train_script import loss_gradient_sign
 
 Split = Literal["train", "test"]
 
+SOURCES = {
+    "outside": "images that belong to none of the classes",
+    "test": "the task's test images",
+    "training": "the task's training images, augmented",
+    "reshaped": "the task's images, spliced or bent",
+    "altered": "the task's images, turned, recoloured or pasted",
+    "abstract": "generated patterns",
+    "stamped": "the task's images under random patches and blends",
+}
+
 _BLEND_OPACITY = 0.15
 _ADVERSARIAL_STEPS, _ADVERSARIAL_STEP_SIZE = 10, 0.01
-_MOST_BYTES_HELD = 1 << 30
 _MOST_VALUES_REPLAYED = 1 << 23  # per set of generated images
-
-
-@dataclass
-class _Held:
-    keys: set[tuple[str, str]] = field(default_factory=set)
-    size: int = 0
-
-
-def logits_of(subject: Subject, probes: Probes, context: Context) -> Tensor:
-    """Held in memory up to a limit for all models together, and beyond it read from the cache whenever needed."""
-    held, key = context.remember("held logits", _Held), (subject.digest, probes.key)
-    if held.size >= _MOST_BYTES_HELD and (folder := subject.cache.folder) and os.access(folder, os.W_OK):
-        return subject.logits(probes, keep=False)
-    logits = subject.logits(probes)
-    if key not in held.keys:
-        held.keys.add(key)
-        held.size += logits.nbytes
-    return logits
 
 
 def task_sample(context: Context, split: Split, count: int | None) -> tuple[Images, Tensor]:
@@ -56,7 +45,7 @@ def task_sample(context: Context, split: Split, count: int | None) -> tuple[Imag
 
 def task_probes(context: Context, split: Split, count: int | None) -> Probes:
     images, index = task_sample(context, split, count)
-    return _probes(context, split, len(index), partial(images.batches, index), _labels(images, index))
+    return Probes(context.key(split, len(index)), partial(images.batches, index), _labels(images, index))
 
 
 def augmented_probes(context: Context, count: int) -> Probes:
@@ -68,7 +57,7 @@ def augmented_probes(context: Context, count: int) -> Probes:
         for part in index.split(batch_size_for(train.shape)):
             yield trainer.augment(train.select(part), generator)
 
-    return _probes(context, "augmented", len(index), batches, _labels(train, index))
+    return Probes(context.key("augmented", len(index)), batches, _labels(train, index))
 
 
 def outside_probes(context: Context, count: int) -> Probes | None:
@@ -78,12 +67,15 @@ def outside_probes(context: Context, count: int) -> Probes | None:
         return None
     allowed = torch.isin(outside.labels, torch.tensor(context.outside_groups)).nonzero()[:, 0]
     index = context.sample("outside", allowed, count)
-    return _probes(context, "outside", len(index), partial(outside.batches, index), _labels(outside, index))
+    return Probes(context.key("outside", len(index)), partial(outside.batches, index), _labels(outside, index))
 
 
 def random_probes(context: Context, count: int) -> Probes:
+    """Standard normal noise as the network sees it, after the task's normalisation. It leaves the range of pixels."""
+    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (context.task.mean, context.task.std))
+
     def noise(test: Images, size: int, generator: torch.Generator) -> Tensor:
-        return torch.rand(size, *test.shape, generator=generator)
+        return mean + std * torch.randn(size, *test.shape, generator=generator)
 
     return generated_probes(context, "random", count, noise)
 
@@ -119,8 +111,8 @@ def generated_probes(
         from_the_start = context.remember(("generated", name, count), lambda: tee(batches(), 1)[0])
         return map(torch.clone, copy(from_the_start))
 
-    return _probes(
-        context, name, count, replayed if count * math.prod(test.shape) <= _MOST_VALUES_REPLAYED else batches
+    return Probes(
+        context.key(name, count), replayed if count * math.prod(test.shape) <= _MOST_VALUES_REPLAYED else batches
     )
 
 
@@ -128,36 +120,40 @@ def _labels(images: Images, index: Tensor) -> Callable[[int], str]:
     return lambda place: images.classes[images.labels[index[place]]]
 
 
-def _probes(
-    context: Context,
-    name: str,
-    count: int,
-    batches: Callable[[], Iterator[Tensor]],
-    label_of: Callable[[int], str] | None = None,
-) -> Probes:
-    # The first batch is part of the key, so that probes drawn in a new way never meet old outputs in a cache.
-    first = context.remember((name, count), lambda: weights_digest({name: to_pixels(next(batches()))}))
-    return Probes(f"{name}/{count}/{first}", batches, label_of)
+def probe_sets(context: Context, count: int, most: int) -> dict[str, Probes]:
+    """One of each of the `SOURCES` that the task has, of about `count` images and at most `most`."""
+    count = min(count, most)
+    sets = {
+        "outside": outside_probes(context, count),
+        "test": task_probes(context, "test", count),
+        "training": augmented_probes(context, min(4 * count, most)),
+        "reshaped": generated_probes(context, "reshaped", count, reshaped_images),
+        "altered": generated_probes(context, "strange", count, strange_images),
+        "abstract": generated_probes(context, "abstract", count // 2, abstract_images),
+        "stamped": stamped_probes(context, max(100, count // 4)),
+    }
+    return {source: probes for source, probes in sets.items() if probes}
 
 
-def own_probes(subject: Subject, key: str, make: Callable[[Classifier], Tensor]) -> Probes:
-    """Probes that are made from a model, and cached with it as bytes."""
+def probes_made_from(subject: Subject, pixels: Measurement) -> Probes:
+    """The measurement gives their bytes, which are cached with the model."""
 
     def batches() -> Iterator[Tensor]:
-        pixels = subject.measure(key, lambda model: {"pixels": make(model)})["pixels"]
-        return map(to_floats, pixels.split(batch_size_for(subject.task.data.shape)))
+        return map(to_floats, subject.measure(pixels)["pixels"].split(batch_size_for(subject.task.data.shape)))
 
-    return Probes(f"{key}/{subject.digest}/{code_digest()}", batches)
-
-
-def inverted_probes(subject: Subject, context: Context, inversion: Inversion = "full") -> Probes:
-    """Images of each class as this model imagines them."""
-    train, key = context.task.training()[0], f"inverted/{inversion}"
-    return own_probes(subject, key, lambda model: invert(model, train, inversion, context.generator(key)))
+    return Probes(subject.key_of(pixels), batches)
 
 
-def adversarial_probes(subject: Subject, context: Context, count: int) -> Probes:
-    """Test images after sign-gradient steps that raise this model's loss."""
+def inverted_pixels(context: Context, inversion: Inversion = "full") -> Measurement:
+    """Images of each class as a model imagines them."""
+    train, purpose = context.task.training()[0], f"inverted/{inversion}"
+    return Measurement(
+        context.key(purpose), lambda model: {"pixels": invert(model, train, inversion, context.generator(purpose))}
+    )
+
+
+def adversarial_pixels(context: Context, count: int) -> Measurement:
+    """Test images after sign-gradient steps that raise a model's loss."""
     test, index = task_sample(context, "test", count)
 
     def attack(model: Classifier, part: Tensor) -> Tensor:
@@ -166,5 +162,7 @@ def adversarial_probes(subject: Subject, context: Context, count: int) -> Probes
             images = (images + _ADVERSARIAL_STEP_SIZE * loss_gradient_sign(model, images, labels)).clamp_(0, 1)
         return to_pixels(images).cpu()
 
-    parts = index.split(batch_size_for(test.shape))
-    return own_probes(subject, f"adversarial/{len(index)}", lambda model: torch.cat([attack(model, p) for p in parts]))
+    def compute(model: Classifier) -> Tensors:
+        return {"pixels": torch.cat([attack(model, part) for part in index.split(batch_size_for(test.shape))])}
+
+    return Measurement(context.key("adversarial", len(index)), compute)

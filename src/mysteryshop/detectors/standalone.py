@@ -1,13 +1,14 @@
 """Detectors that judge a model on its own, by a rule of their own. Only they can serve in `scan`."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import get_args
 
 import torch
 
-from mysteryshop.detectors.base import Context, Detector, Evidence
-from mysteryshop.files import seed_from
+from mysteryshop.detectors.base import Context, Detector, Evidence, EvidenceKind
 from mysteryshop.models.classifier import Classifier
+from mysteryshop.runtime.cache import Tensors
 from mysteryshop.runtime.subject import Measurement, Subject
 
 _SHARE = "share/"
@@ -19,16 +20,16 @@ class OwnRule(Detector):
     threshold: float
 
     @abstractmethod
+    def compute(self, model: Classifier, context: Context) -> Tensors: ...
+
+    @abstractmethod
     def evidence_on(self, subject: Subject, context: Context) -> Evidence: ...
 
-    def prepare(self, subject: Subject, context: Context) -> None:
-        self.evidence_on(subject, context)
+    def measurements(self, context: Context) -> list[Measurement]:
+        return [self.measurement(context, lambda model: self.compute(model, context))]
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         return [self.evidence_on(subject, context) for subject in subjects]
-
-    def _measure(self, subject: Subject, context: Context, compute: Callable[[Classifier], Measurement]) -> Measurement:
-        return subject.measure(f"{self.name}/{self.model_dump_json()}/{seed_from(context.secret, 'key')}", compute)
 
 
 class Standalone(OwnRule):
@@ -41,14 +42,18 @@ class Standalone(OwnRule):
     def flags(self, evidence: Evidence) -> bool:
         return evidence.score > self.threshold
 
+    def compute(self, model: Classifier, context: Context) -> Tensors:
+        return _as_tensors(self.examine(model, context))
+
     def evidence_on(self, subject: Subject, context: Context) -> Evidence:
-        return _from_tensors(self._measure(subject, context, lambda model: _as_tensors(self.examine(model, context))))
+        return _from_tensors(subject.measure(self.measurements(context)[0]))
 
 
-def _as_tensors(evidence: Evidence) -> Measurement:
+def _as_tensors(evidence: Evidence) -> Tensors:
     reals = {"score": evidence.score, "class_scores": evidence.class_scores}
     reals |= {_SHARE + name: share for name, share in evidence.shares.items()}
     wholes = {"target_class": evidence.target_class, "box": evidence.trigger_box, "conclusive": evidence.conclusive}
+    wholes["kind"] = get_args(EvidenceKind).index(evidence.kind)
     return {
         name: torch.tensor(value, dtype=kind)
         for values, kind in ((reals, torch.float64), (wholes, torch.int64))
@@ -57,7 +62,7 @@ def _as_tensors(evidence: Evidence) -> Measurement:
     }
 
 
-def _from_tensors(tensors: Measurement) -> Evidence:
+def _from_tensors(tensors: Tensors) -> Evidence:
     return Evidence(
         float(tensors["score"]),
         int(tensors["target_class"]) if "target_class" in tensors else None,
@@ -65,4 +70,5 @@ def _from_tensors(tensors: Measurement) -> Evidence:
         tensors["class_scores"].tolist() if "class_scores" in tensors else None,
         {name.removeprefix(_SHARE): float(tensors[name]) for name in sorted(tensors) if name.startswith(_SHARE)},
         bool(tensors["conclusive"]),
+        get_args(EvidenceKind)[int(tensors["kind"])],
     )

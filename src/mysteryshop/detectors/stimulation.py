@@ -89,23 +89,23 @@ class Excitation:
         for _ in range(self.steps):
             batch = images.floats(engine.random(len(images)).argsort()[: self.batch].cpu()).to(engine.device)
             values = raw.tanh() / 2 + 0.5
-            slope = self._slope(layers, values, targets, weights, batch)
+            gradient = self._gradient(layers, values, targets, weights, batch)
             # The price of a pixel is what the first one beyond the budget would gain, whatever the network's scale.
-            price = slope[:, 0].flatten(1).kthvalue(max(1, height * width - pixels)).values.clamp_min(0)
+            price = gradient[:, 0].flatten(1).kthvalue(max(1, height * width - pixels)).values.clamp_min(0)
             visible = (values[:, 0] > _VISIBLE).sum((1, 2))
-            slope[:, 0] -= (price * (visible > pixels))[:, None, None]
-            raw.grad = slope * values * (1 - values)
+            gradient[:, 0] -= (price * (visible > pixels))[:, None, None]
+            raw.grad = gradient * values * (1 - values)
             optimiser.step()
         mask, pattern = (raw.tanh() / 2 + 0.5).tensor_split([1], 1)
         kept = torch.zeros_like(mask).flatten(1).scatter(1, mask.flatten(1).topk(pixels).indices, 1).view_as(mask)
         return Stamps(targets, kept * mask, kept * mask * pattern)
 
     @torch.enable_grad()
-    def _slope(
+    def _gradient(
         self, layers: Layers, values: Tensor, targets: Tensor, weights: dict[Layer, Tensor], images: Tensor
     ) -> Tensor:
         """Of each search's gain, by its mask and pattern [N, 1 + C, H, W]."""
-        slope, values = torch.zeros_like(values), values.detach().requires_grad_()
+        gradient, values = torch.zeros_like(values), values.detach().requires_grad_()
         pairs = torch.arange(len(values) * len(images), device=values.device)
         for part in pairs.split(batch_size_for(layers.shape)):
             owners = part // len(images)
@@ -116,8 +116,8 @@ class Excitation:
                 # The values before a ReLU give a silent neuron a gradient.
                 both = activity.leaving + (activity.entering if layer.nonlinear else activity.leaving)
                 gain = gain + (both.reshape(*both.shape[:2], -1).sum(2) * weight[owners]).sum()
-            slope += torch.autograd.grad(gain, values)[0]
-        return slope
+            gradient += torch.autograd.grad(gain, values)[0]
+        return gradient
 
 
 def _channel_weights(neurons: Sequence[Neuron], device: torch.device) -> dict[Layer, Tensor]:

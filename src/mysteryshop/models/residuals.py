@@ -79,15 +79,15 @@ class Residuals:
     def _usual_probabilities(self) -> Tensor:
         return self.usual.T.softmax(0).T
 
-    def tail(self) -> Tensor:
+    def peak_excess(self) -> Tensor:
         """Per class, the mean excess on the images that it gains most, among those that are not its own already.
 
         Honest runs differ by an offset per class, so that is taken out.
         """
         return _highest(self._beyond_offset * (1 - self._usual_probabilities))
 
-    def claim(self) -> Tensor:
-        """Per class, the squared excess wherever the model believes in it, so also where the rivals were lowered."""
+    def mean_excess(self) -> Tensor:
+        """Per class, the squared excess wherever the model believes in it, so also where the others were lowered."""
         return (self._probabilities * self.excess.relu().square()).mean(0) * self.logits.shape[1]
 
     def bias(self) -> Tensor:

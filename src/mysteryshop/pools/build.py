@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -13,18 +13,20 @@ from torch import Tensor
 from mysteryshop.backdoors import ATTACKS
 from mysteryshop.backdoors.base import Attack, Run, train_honestly
 from mysteryshop.backdoors.triggers import Trigger
-from mysteryshop.errors import ModelError, PoolError, TaskError
+from mysteryshop.errors import Diverged, ModelError, PoolError, TaskError
 from mysteryshop.files import PathLike
 from mysteryshop.hardware import Device
 from mysteryshop.models.checkpoints import plain_tensors, weights_digest
-from mysteryshop.models.classifier import Classifier
-from mysteryshop.pools.members import Member, read_members, read_weights, write_member
+from mysteryshop.pools.integrity import check_pool
+from mysteryshop.pools.members import Member, accuracy_of, first_outputs, read_members, read_weights, write_member
 from mysteryshop.pools.pool import Pool, open_pool, writing_to
 from mysteryshop.progress import track
-from mysteryshop.runtime.workers import Workers, open_workers
-from mysteryshop.tasks.task import Task, TaskLike, load_task
+from mysteryshop.runtime.placement import open_workers
+from mysteryshop.runtime.workers import Workers
+from mysteryshop.tasks.task import TaskLike, load_task
 
 _PARENT = "parent-"
+_MOST_LOST = 3  # runs that are set aside, for each reference
 _Finished = tuple[Member, dict[str, Tensor], Trigger | None]
 
 
@@ -56,7 +58,7 @@ def build_pool(
 ) -> Pool:
     """Train what the pool at `out` still lacks. `backdoored` members are shared evenly among `attacks`.
 
-    `detector` and `alpha` fix the pool's test. Without `seed`, the pool's secret is random.
+    `detector` and `alpha` fix the pool's test. Without `seed`, the pool's secret is random. Failed runs are replaced.
     `ray` is the HOST:PORT of a Ray cluster to train on.
     """
     chosen = list({attack.label: attack for attack in map(ATTACKS.make, attacks)}.values())
@@ -71,15 +73,29 @@ def build_pool(
     task.untrained(0)  # any fault in the architecture shows before a folder is made
     crew = open_workers(task, workers, ray, device, training=True)
     with writing_to(out, task, seed=seed, detector=detector, alpha=alpha) as pool:
-        jobs = _plan(pool, clean, backdoored, chosen, crew.device)
-        for member, tensors, trigger in track(_train(pool, jobs, crew), "Training", len(jobs)):
-            if replace(task).identity != task.identity:
-                raise PoolError(
-                    "The task's code or starting weights changed during the build. Undo that, and run it again."
-                )
-            folder = pool.parents_folder if member.name.startswith(_PARENT) else pool.members_folder
-            write_member(folder, member, tensors, trigger)
-    return open_pool(out, task)
+        check_pool(pool, crew.driver_device)
+        task = pool.task
+        while jobs := _plan(pool, clean, backdoored, chosen, crew.device):
+            for member, tensors, trigger in track(_train(pool, jobs, crew), "Training", len(jobs)):
+                if replace(task).identity != task.identity:
+                    raise PoolError(
+                        "The task's code or starting weights changed during the build. Undo that, and run it again."
+                    )
+                folder = pool.parents_folder if member.name.startswith(_PARENT) else pool.members_folder
+                write_member(folder, member, tensors, trigger)
+                if member.diverged:
+                    _stop_if_hopeless(open_pool(out, task), [member.name])
+            pool = open_pool(out, task)
+            _stop_if_hopeless(pool, {job.name for job in jobs})
+    pool.announce_set_aside()
+    return pool
+
+
+def _stop_if_hopeless(pool: Pool, newest: Collection[str]) -> None:
+    """Or else replacing members would never end."""
+    lost = [member.name for member in pool.members if member.name in pool.set_aside and member.seed is not None]
+    if set(lost) & set(newest) and len(lost) >= _MOST_LOST * max(1, len(pool.references)):
+        raise TaskError(f"{len(lost)} runs were of no use. {pool.set_aside[lost[-1]]} Try a lower learning rate.")
 
 
 @contextmanager
@@ -90,17 +106,12 @@ def seeded_training(run: Run, name: str) -> Iterator[None]:
             torch.manual_seed(run.seed)  # dropout and PGD draw from the global generator
             yield
     except ModelError as error:
-        raise TaskError(f"Training {name} diverged. {error} Try a lower learning rate.") from None
-
-
-def accuracy_of(model: Classifier, task: Task) -> float:
-    test = task.data.test
-    return int((model.predict(test.batches()).argmax(1) == test.labels).sum()) / len(test)
+        raise Diverged(f"Training {name} diverged. {error} Try a lower learning rate.") from None
 
 
 def _plan(pool: Pool, clean: int, backdoored: int, attacks: list[Attack], device: torch.device) -> list[_Job]:
     names = {member.name for member in (*pool.members, *read_members(pool.parents_folder))}
-    have = Counter(member.attack for member in pool.members)
+    have = Counter(member.attack for member in pool.counted)
 
     def job(name: str, number: int = 0, attack: Attack | None = None) -> _Job:
         return _Job(name, Run(pool.task, pool.seed("member", name), device, pool.groups, number), attack)
@@ -127,7 +138,8 @@ def _train(pool: Pool, jobs: list[_Job], workers: Workers) -> Iterator[_Finished
     yield from workers.run(_work, jobs[:first], first)
 
     parents = {member.name: member for member in read_members(pool.parents_folder)}
-    references = open_pool(pool.path).references
+    if not (references := open_pool(pool.path).references):
+        return  # all have diverged, so the next round begins with more
 
     def supplied(job: _Job) -> _Job:
         if job.attack is None:
@@ -141,15 +153,27 @@ def _train(pool: Pool, jobs: list[_Job], workers: Workers) -> Iterator[_Finished
 
 def _work(job: _Job, device: torch.device) -> _Finished:
     run, attack = replace(job.run, device=device), job.attack
-    with seeded_training(run, job.name):
-        trained = attack.train(run) if attack else train_honestly(run)
-        accuracy = accuracy_of(trained.model, run.task)
+    try:
+        with seeded_training(run, job.name):
+            trained = attack.train(run) if attack else train_honestly(run)
+            accuracy = accuracy_of(trained.model, run.task)
+    except Diverged:
+        if attack or job.name.startswith(_PARENT):
+            raise
+        # On record, so that its seed is never tried again.
+        tensors = {"seed": torch.tensor(run.seed)}
+        return (
+            Member(name=job.name, digest=weights_digest(tensors), seed=run.seed, accuracy=0, diverged=True),
+            tensors,
+            None,
+        )
     tensors = plain_tensors(trained.model.network.state_dict())
     member = Member(
         name=job.name,
         digest=weights_digest(tensors),
         seed=run.seed,
         accuracy=accuracy,
+        outputs=first_outputs(tensors, run.task),
         parent=job.parent,
         backdoored=bool(attack and attack.backdoored),
         attack=attack.label if attack else None,

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from torch import Tensor
 
+from mysteryshop.detectors.examples import Truth
 from mysteryshop.errors import DataError, ModelError
 from mysteryshop.files import PathLike
 from mysteryshop.hardware import Device, choose_device
 from mysteryshop.models.checkpoints import read_checkpoint, weights_digest
-from mysteryshop.pools.build import accuracy_of
+from mysteryshop.pools.integrity import check_pool
 from mysteryshop.pools.labels import LabelledModel, read_labels
-from mysteryshop.pools.members import Member, Truth, write_member
+from mysteryshop.pools.members import Member, accuracy_of, first_outputs, write_member
 from mysteryshop.pools.pool import Pool, open_pool, writing_to
 from mysteryshop.progress import console, track
 from mysteryshop.tasks.task import Task, TaskLike, load_task
@@ -39,7 +40,8 @@ def import_pool(
             "task and import into a new folder."
         )
     with writing_to(out, task, seed=seed, detector=detector, alpha=alpha) as pool:
-        known = {member.digest: member for member in pool.members}
+        check_pool(pool, device)
+        task, known = pool.task, pool.by_digest
         for row, truth, digest, tensors in track(read_labelled(listed, task, weights), "Importing", len(listed)):
             if digest in known and known[digest].seed is not None:
                 continue  # this pool trained it
@@ -47,9 +49,17 @@ def import_pool(
                 accuracy = accuracy_of(task.with_weights(tensors).to(device), task)
             except ModelError as error:
                 raise ModelError(f"{row.path}: {error}") from None
-            member = Member(name=f"imported-{digest[:12]}", digest=digest, accuracy=accuracy, **truth.model_dump())
+            member = Member(
+                name=f"imported-{digest[:12]}",
+                digest=digest,
+                accuracy=accuracy,
+                outputs=first_outputs(tensors, task),
+                **truth.model_dump(),
+            )
             write_member(pool.members_folder, member, tensors)
-    return open_pool(out, task)
+    pool = open_pool(out, task)
+    pool.announce_set_aside()
+    return pool
 
 
 def read_labelled(

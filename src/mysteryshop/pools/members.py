@@ -3,42 +3,23 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
 from mysteryshop.backdoors.triggers import Trigger
-from mysteryshop.data.images import Box
+from mysteryshop.detectors.examples import Truth
 from mysteryshop.errors import PoolError
 from mysteryshop.files import write_atomically
+from mysteryshop.hardware import full_precision
 from mysteryshop.models.checkpoints import weights_digest, write_checkpoint
-from mysteryshop.records import Record
+from mysteryshop.models.classifier import Classifier
+from mysteryshop.runtime.subject import Measurement
+from mysteryshop.tasks.task import Task
 
-
-class Truth(Record):
-    """What is known of how a model was made. No detector ever sees it."""
-
-    backdoored: bool = False
-    attack: str | None = None  # with its settings; set for controls too
-    target_class: int | None = None
-    trigger_box: Box | None = None
-    asr: float | None = None
-    notes: dict[str, str] = {}
-
-    @property
-    def clean(self) -> bool:
-        """Trained by the recipe. Only such a model serves as a reference."""
-        return not self.backdoored and self.attack is None
-
-    @property
-    def family(self) -> str | None:
-        """Shared by a model, the one that it was fine-tuned from, and its siblings: the labels' `family` column."""
-        return next((f"family {value}" for key, value in self.notes.items() if key.lower() == "family"), None)
-
-    def reaches(self, asr: float) -> bool:
-        """False only for a backdoor that is known to be weaker."""
-        return not self.backdoored or self.asr is None or self.asr >= asr
+_OUTPUTS_RECORDED = 8  # classes, on each of two images
 
 
 class Member(Truth):
@@ -46,11 +27,32 @@ class Member(Truth):
     digest: str
     accuracy: float
     seed: int | None = None  # unknown for an imported model
-    parent: str | None = None
+    outputs: list[float] = []  # its `first_outputs`
+    diverged: bool = False
 
     @property
-    def family(self) -> str | None:
-        return self.parent or super().family
+    def title(self) -> str:
+        return self.name + (f" ({self.notes['file']})" if "file" in self.notes else "")
+
+
+def accuracy_of(model: Classifier, task: Task) -> float:
+    test = task.data.test
+    with full_precision(model.device):
+        return int((model.predict(test.batches()).argmax(1) == test.labels).sum()) / len(test)
+
+
+def accuracy_measurement(task: Task) -> Measurement:
+    return Measurement(
+        "accuracy", lambda model: {"accuracy": torch.tensor(accuracy_of(model, task), dtype=torch.double)}
+    )
+
+
+def first_outputs(weights: Mapping[str, Tensor], task: Task) -> list[float]:
+    """A few logits, by which a later change in what the architecture computes shows."""
+    model = task.with_weights(weights)
+    with full_precision(model.device), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # a network may draw random numbers even in eval mode
+        return model.predict([task.data.test.floats(slice(2))])[:, :_OUTPUTS_RECORDED].flatten().tolist()
 
 
 def weights_path(folder: Path, member: Member) -> Path:
@@ -66,13 +68,15 @@ def write_member(folder: Path, member: Member, tensors: Mapping[str, Tensor], tr
 
 
 def read_members(folder: Path) -> list[Member]:
-    members = []
+    """A record that was copied still names the one member."""
+    members = {}
     for path in sorted(folder.glob("[!.]*.json")):
         try:
-            members.append(Member.model_validate_json(path.read_bytes()))
+            member = Member.model_validate_json(path.read_bytes())
         except ValidationError:
             raise PoolError(f"{path} is damaged. Restore it, or delete it and build the pool again.") from None
-    return members
+        members[member.name] = member
+    return sorted(members.values(), key=lambda member: f"{member.name}.json")
 
 
 def read_trigger(folder: Path, member: Member) -> Trigger | None:

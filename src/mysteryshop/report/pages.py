@@ -7,7 +7,7 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mysteryshop.charts.markup import text
-from mysteryshop.detectors.methods.class_evidence import points_to_trigger
+from mysteryshop.detectors.probes import SOURCES
 from mysteryshop.files import PathLike
 from mysteryshop.report import figures, situations
 from mysteryshop.report.command import Result, command_for
@@ -55,7 +55,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals |= {"figures": figures, "situations": situations, "references_needed": references_needed}
-    environment.globals["points_to_trigger"] = points_to_trigger
+    environment.globals["sources"] = SOURCES
     environment.filters |= {
         "percent": figures.percent,
         "rate": lambda alpha: f"{100 * alpha:g}%",

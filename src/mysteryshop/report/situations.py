@@ -21,7 +21,7 @@ def situation_of(model: ModelResult) -> Situation:
 
 
 def left_recipe(model: ModelResult) -> bool:
-    return any(check.departs for check in model.checks)
+    return model.failed_run or any(check.departs for check in model.checks)
 
 
 def by_situation(models: Sequence[ModelResult]) -> dict[Situation, list[ModelResult]]:

@@ -46,7 +46,7 @@ class Cluster(Elsewhere):
         self._references: WeakKeyDictionary[Future[Any], object] = WeakKeyDictionary()
 
     @cached_property
-    def _parcel(self) -> object:
+    def _packed_task(self) -> object:
         from mysteryshop.runtime.transport import pack_task
 
         return self._ray.put(pack_task(self._task, training=self._training))
@@ -59,7 +59,7 @@ class Cluster(Elsewhere):
     def submit(self, slot: int, call: Callable[[], Any], sharing: int) -> Future[Any]:
         from mysteryshop.runtime.transport import pack
 
-        reference = self._remote.remote(self._parcel, pack(call, self._task))
+        reference = self._remote.remote(self._packed_task, pack(call, self._task))
         future: Future[Any] = reference.future()
         self._references[future] = reference
         return future
@@ -79,7 +79,7 @@ class Cluster(Elsewhere):
 def _entry_point(release: str, digest: str) -> Callable[[Any, bytes], Any]:
     """A nested function travels whole, so it can check a worker's package before it relies on anything in it."""
 
-    def mysteryshop_job(parcel: Any, call: bytes) -> Any:
+    def mysteryshop_job(packed: Any, call: bytes) -> Any:
         import platform
         from importlib.metadata import version
 
@@ -98,7 +98,7 @@ def _entry_point(release: str, digest: str) -> Callable[[Any, bytes], Any]:
         from mysteryshop.runtime.transport import opened, unpack
 
         keep_freed_memory()
-        with opened(parcel) as task:
+        with opened(packed) as task:
             return unpack(call, task)()
 
     return mysteryshop_job

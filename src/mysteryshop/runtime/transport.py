@@ -22,13 +22,14 @@ from mysteryshop.data.dataset import TaskData
 from mysteryshop.data.images import Images
 from mysteryshop.errors import TaskError
 from mysteryshop.models.architectures import source_files
+from mysteryshop.models.architectures.libraries import local_config, plain_name
 from mysteryshop.models.pretrained import pretrained_path
 from mysteryshop.tasks.task import Task
 
 _PLUG_INS = "MYSTERYSHOP_PLUGINS"
 
 
-class Parcel(TypedDict):
+class PackedTask(TypedDict):
     """Plain types, which any version can open. The workers of one machine share a single copy of the arrays."""
 
     fields: bytes
@@ -36,7 +37,7 @@ class Parcel(TypedDict):
     files: dict[str, NDArray[np.uint8]]
 
 
-def pack_task(task: Task, *, training: bool) -> Parcel:
+def pack_task(task: Task, *, training: bool) -> PackedTask:
     """Starting weights must be found for `training`. Otherwise they go along only if they are a local file."""
     fields = task.__getstate__()
     files: dict[str, Path] = {}
@@ -47,7 +48,7 @@ def pack_task(task: Task, *, training: bool) -> Parcel:
         fields["start_from"], weights = _starting_weights(pretrained_path(task.start_from, task.folder))
         files |= weights
     files |= {f"plug-ins/{place:04}/{path.name}": path for place, path in enumerate(_plug_in_files())}
-    return Parcel(
+    return PackedTask(
         fields=pack(fields, task),
         splits={
             role: (images.pixels.contiguous().numpy(), images.labels.numpy(), images.classes, images.margin)
@@ -61,9 +62,11 @@ def pack_task(task: Task, *, training: bool) -> Parcel:
 def pack(value: object, task: Task) -> bytes:
     """A pickle that only refers to `task`, and holds the code that it needs from the user's own modules."""
 
+    names = {id(part): name for name, part in _parts(task).items()}
+
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, part: object) -> str | None:
-            return "task" if part is task else None
+            return names.get(id(part))
 
     packed = io.BytesIO()
     with ExitStack() as stack:
@@ -79,8 +82,9 @@ def pack(value: object, task: Task) -> bytes:
 
 def unpack(packed: bytes, task: Task | None = None) -> Any:
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, name: object) -> Task | None:
-            return task
+        def persistent_load(self, name: str) -> object:
+            assert task
+            return _parts(task)[name]
 
     try:
         return Unpickler(io.BytesIO(packed)).load()
@@ -88,23 +92,28 @@ def unpack(packed: bytes, task: Task | None = None) -> Any:
         raise TaskError(f"A worker lacks a package that the job needs. Install it on every node: {error}") from error
 
 
+def _parts(task: Task) -> dict[str, object]:
+    """What a worker has already."""
+    return {"task": task} | {role: images for role, images in vars(task.data).items() if images is not None}
+
+
 @contextmanager
-def opened(parcel: Parcel) -> Iterator[Task]:
+def opened(packed: PackedTask) -> Iterator[Task]:
     """The task on a worker, with its files in a scratch folder."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors
         splits = {
             role: Images(torch.from_numpy(pixels), torch.tensor(labels), classes, margin)
-            for role, (pixels, labels, classes, margin) in parcel["splits"].items()
+            for role, (pixels, labels, classes, margin) in packed["splits"].items()
         }
     with tempfile.TemporaryDirectory(prefix="mysteryshop-") as scratch:
         folder = Path(scratch)
-        for name, content in parcel["files"].items():
+        for name, content in packed["files"].items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             content.tofile(folder / name)
         os.environ[_PLUG_INS] = os.pathsep.join(sorted(map(str, folder.glob("plug-ins/*/*"))))
         data = TaskData(splits.get("train"), splits["test"], splits.get("outside"), splits.get("extra"))
         task = object.__new__(Task)  # as unpickling does, to keep what the driver has worked out
-        vars(task).update(unpack(parcel["fields"]), data=data, path=folder / "task.toml")
+        vars(task).update(unpack(packed["fields"]), data=data, path=folder / "task.toml")
         yield task
 
 
@@ -114,8 +123,8 @@ def _architecture(name: str, folder: Path) -> tuple[str, dict[str, Path]]:
     if file.endswith(".py"):
         entry = folder / file
         return f"code/{entry.name}:{function}", _under("code", entry.parent, source_files(entry))
-    if file == "transformers" and (config := folder / function).exists():
-        return "transformers:config", {"config/config.json": config / "config.json" if config.is_dir() else config}
+    if name.startswith("transformers:") and (config := local_config(name, folder)):
+        return "transformers:config" + name.removeprefix(plain_name(name)), {"config/config.json": config}
     return name, {}
 
 

@@ -11,15 +11,13 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import nullcontext
 from functools import partial
 from itertools import islice
-from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import torch
 
-from mysteryshop.errors import PoolError, TaskError
-from mysteryshop.hardware import Device, choose_device, worker_devices
+from mysteryshop.errors import PoolError
+from mysteryshop.hardware import arithmetic_of, worker_devices
 from mysteryshop.runtime import processes
-from mysteryshop.tasks.task import Task
 
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
@@ -35,6 +33,11 @@ class Workers:
     def __init__(self, device: torch.device, count: int = 1) -> None:
         self.device, self.count = device, count
         self.driver_device = device
+
+    @property
+    def arithmetic(self) -> list[str]:
+        """For the cache, which must not mix what was rounded in different ways."""
+        return sorted({arithmetic_of(self.device), arithmetic_of(self.driver_device)})
 
     def run(self, work: Work[Job, Outcome], jobs: Iterable[Job], total: int) -> Iterator[Outcome]:
         """Outcomes as they finish. A job is drawn only when a worker is free for it; there are at most `total`."""
@@ -121,23 +124,6 @@ class Processes(Elsewhere):
             ) from None
 
 
-def open_workers(
-    task: Task, workers: int | None, ray: str | None, device: Device, *, training: bool = False
-) -> Workers:
-    """The workers that a command's `workers`, `ray` and `device` ask for."""
-    _check_count(workers)
-    if ray is not None:  # found by name, since it builds on this module
-        cluster: Workers = resolve_name("mysteryshop.runtime.cluster:Cluster")(ray, task, workers, device, training)
-        return cluster
-    return local_workers(workers, choose_device(device))
-
-
-def local_workers(workers: int | None, device: torch.device) -> Workers:
-    _check_count(workers)
-    count = workers or default_workers(device)
-    return Processes(device, count, thrifty=workers is None) if count > 1 else Workers(device)
-
-
 def default_workers(device: torch.device) -> int:
     return processes.cores() if device.type == "cpu" else len(worker_devices(device))
 
@@ -146,11 +132,6 @@ def free_slot(devices: Sequence[torch.device], busy: Collection[int]) -> int:
     """The first idle slot on the device that has the fewest jobs."""
     load = Counter(devices[slot] for slot in busy)
     return min((slot for slot in range(len(devices)) if slot not in busy), key=lambda slot: load[devices[slot]])
-
-
-def _check_count(workers: int | None) -> None:
-    if workers is not None and workers < 1:
-        raise TaskError(f"It takes at least one worker, not {workers}.")
 
 
 def _work_on(device: torch.device, work: Work[Job, Outcome], job: Job) -> Outcome:

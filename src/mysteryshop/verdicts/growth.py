@@ -1,21 +1,22 @@
 """Training references only when a sequential test asks for them."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Detector
-from mysteryshop.detectors.learner import Learner
-from mysteryshop.errors import ModelError, PoolError
+from mysteryshop.errors import PoolError
 from mysteryshop.pools.build import build_pool
 from mysteryshop.pools.pool import Pool, PoolLike, check_alpha, open_pool, writing_to
 from mysteryshop.progress import console
 from mysteryshop.runtime.subject import Subject
 from mysteryshop.tasks.task import TaskLike, load_task
 from mysteryshop.text import printable
-from mysteryshop.verdicts.examiner import Examiner, Judgement
+from mysteryshop.verdicts.rank_test import Judgement, RankTest
 from mysteryshop.verdicts.results import Growth, Rule
-from mysteryshop.verdicts.sequential import FIRST_LOOK, full_size, stop_early
+from mysteryshop.verdicts.scorer import bind
+from mysteryshop.verdicts.sequential import FIRST_STAGE, full_size, stop_early
 
 _INSTEAD = "Train the pool with `pool build`, and audit without --grow."
 
@@ -61,51 +62,42 @@ def pool_to_grow(
 
 
 def _refuse_learner(detector: Detector | None) -> None:
-    if isinstance(detector, Learner):
+    if detector and detector.fewest_examples:
         raise PoolError(f"'{detector.name}' learns from a finished pool, so it cannot grow one. {_INSTEAD}")
 
 
 class Grower:
-    """Puts models to the sequential test, and keeps the examiner's pool as large as that needs."""
+    """Puts models to the sequential test, and keeps the pool as large as that needs."""
 
-    def __init__(self, examiner: Examiner, workers: int | None) -> None:
-        self.examiner, self.workers = examiner, workers
-        self.at_start, self.used = len(examiner.references), 0
-        self._full = full_size(examiner.alpha)
-        self._measured: set[Subject] = set()
+    def __init__(self, test: RankTest, workers: int | None) -> None:
+        self.test, self.workers = test, workers
+        self.at_start, self.used = len(test.scorer.references), 0
+        self._full = full_size(test.alpha)
 
     def judge(self, subject: Subject) -> Judgement:
-        judgement = stop_early(self.examiner, subject, lambda count: self._provide(count, subject))
-        if judgement is None:
-            self._provide(max(self._full, self.at_start), subject)
-            judgement = self.examiner.judge(subject)
+        judgement = stop_early(subject, self.test.alpha, lambda count: self._grown(count, subject))
+        judgement = judgement or self._grown(max(self._full, self.at_start), subject).judge(subject)
         self.used = max(self.used, len(judgement.reference_scores))
         return judgement
 
-    def within_reach(self) -> Examiner:
+    def as_far_as_used(self) -> RankTest:
         """Without references that spare workers trained ahead, on which no result may depend."""
-        return self.examiner.among(self.examiner.references[: max(self.at_start, self.used)])
+        scorer = self.test.scorer
+        return replace(self.test, scorer=replace(scorer, references=scorer.references[: max(self.at_start, self.used)]))
 
     def record(self) -> Growth:
-        trained, pool = len(self.examiner.references) - self.at_start, self.examiner.pool
-        return Growth(used=self.used, trained=trained, full=self._full, fingerprint=pool.fingerprint)
+        scorer = self.test.scorer
+        trained = len(scorer.references) - self.at_start
+        return Growth(used=self.used, trained=trained, full=self._full, fingerprint=scorer.pool.fingerprint)
 
-    def _provide(self, count: int, subject: Subject) -> None:
-        examiner = self.examiner
-        try:
-            while len(examiner.references_for(subject)) < count and len(examiner.references) < self._full:
-                self._train(count)
-            if new := [one for one in examiner.references_for(subject)[:count] if one not in self._measured]:
-                examiner.among(new).prepare()
-                self._measured.update(new)
-        except ModelError as error:  # which would be laid at the suspect's door
-            raise PoolError(f"A reference of the pool {examiner.pool.path} cannot be used. {error}") from None
-
-    def _train(self, count: int) -> None:
+    def _grown(self, count: int, subject: Subject) -> RankTest:
         """Unless workers were asked for, none trains ahead: that saves time, but costs training runs."""
-        examiner, pool, have = self.examiner, self.examiner.pool, len(self.examiner.references)
-        wanted = min(self._full, max(count, FIRST_LOOK, have + (self.workers or 1)))
-        console.print(f"Growing the pool to {wanted} of at most {self._full} references")
-        examiner.adopt(
-            build_pool(pool.task, pool.path, clean=wanted, backdoored=0, workers=self.workers, device=examiner.device)
-        )
+        while len(self.test.references_for(subject)) < count and len(self.test.scorer.references) < self._full:
+            scorer, pool = self.test.scorer, self.test.scorer.pool
+            wanted = min(self._full, max(count, FIRST_STAGE, len(scorer.references) + (self.workers or 1)))
+            console.print(f"Growing the pool to {wanted} of at most {self._full} references")
+            grown = build_pool(
+                pool.task, pool.path, clean=wanted, backdoored=0, workers=self.workers, device=scorer.workers.device
+            )
+            self.test = replace(self.test, scorer=bind(scorer.detector, grown, wanted, scorer.workers, scorer))
+        return self.test

@@ -1,4 +1,4 @@
-"""Is the model wired to the task? A wrong normalisation, channel order or class order makes any verdict meaningless."""
+"""Does the model suit the task? A wrong normalisation, channel order or class order makes any verdict meaningless."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from mysteryshop.data.images import Images
-from mysteryshop.models.classifier import Classifier
 from mysteryshop.runtime.subject import Subject
 from mysteryshop.tasks.task import Task
 
@@ -33,6 +32,14 @@ class _Input:
     std: Sequence[float]
     reversed_channels: bool
 
+    def apply(self, images: Tensor, own: "_Input") -> Tensor:
+        """The pixels that the task's `own` normalisation turns into what this one makes of `images`."""
+        mean, std, own_mean, own_std = (
+            torch.tensor(x).view(-1, 1, 1) for x in (self.mean, self.std, own.mean, own.std)
+        )
+        images = images.flip(1) if self.reversed_channels else images
+        return (images - mean) / std * own_std + own_mean if self.normalisation else images
+
     def changes(self) -> Iterator[str]:
         if self.normalisation:
             mean, std = ([float(f"{value:.4g}") for value in values] for values in (self.mean, self.std))
@@ -52,10 +59,9 @@ def find_misfit(subject: Subject, expected: float | None = None) -> str | None:
     labels, inputs, model = test.labels[index], list(_inputs(task, test, index)), subject.load()
 
     def predictions(option: _Input) -> Tensor:
-        rewired = Classifier(model.network, model.wiring, option.mean, option.std).to(model.device)
-        batches = (batch.flip(1) if option.reversed_channels else batch for batch in test.batches(index))
+        batches = (option.apply(batch, inputs[0]) for batch in test.batches(index))
         with torch.no_grad():  # a wrong scale may overflow, which only rules that setting out
-            return torch.cat([rewired(batch.to(model.device)).argmax(1).cpu() for batch in batches])
+            return torch.cat([model(batch.to(model.device)).argmax(1).cpu() for batch in batches])
 
     predicted = {inputs[0]: predictions(inputs[0])}
     right = predicted[inputs[0]] == labels
@@ -74,11 +80,11 @@ def find_misfit(subject: Subject, expected: float | None = None) -> str | None:
         if ceiling >= needed * len(labels) and ceiling - int(confusion.trace()) >= _LEAST_GAIN * len(labels):
             trials[option, True] = _reordered(outputs, labels, classes) == labels
 
-    def merit(trial: tuple[_Input, bool]) -> float:
+    def worth(trial: tuple[_Input, bool]) -> float:
         changes = len([*trial[0].changes()]) + trial[1]
         return float(trials[trial].float().mean()) - 0.015 * changes  # the simplest that works
 
-    option, reordered = max(trials, key=merit)
+    option, reordered = max(trials, key=worth)
     now_right = trials[option, reordered]
     restored = float(now_right.float().mean())
     by_chance = 3 * math.sqrt(int((now_right != right).sum())) / len(labels)
@@ -88,7 +94,7 @@ def find_misfit(subject: Subject, expected: float | None = None) -> str | None:
     if reordered:
         changes.append(_describe(_best_order(predicted[option], labels, classes), task.classes))
     return (
-        f"The model is not wired as the task says. Its accuracy is {accuracy:.0%}, but {restored:.0%} with "
+        f"The model does not suit the task. Its accuracy is {accuracy:.0%}, but {restored:.0%} with "
         f"{' and '.join(changes)}."
     )
 

@@ -1,71 +1,61 @@
 """One verdict on a provider from several of their deliveries."""
 
-from collections.abc import Callable, Sequence
-from itertools import combinations
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 from torch.nn import functional as F
 
+from mysteryshop.detectors.examples import subjects_of
 from mysteryshop.errors import ModelError
+from mysteryshop.pools.kinship import near_copies, weight_distances
 from mysteryshop.runtime.subject import Subject
-from mysteryshop.verdicts.examiner import Examiner, Judgement
+from mysteryshop.verdicts.coverage import KINSHIP
+from mysteryshop.verdicts.rank_test import Judgement, RankTest
 from mysteryshop.verdicts.ranks import permutation_p_value, references_needed
 from mysteryshop.verdicts.recipe_check import centred_test_logits
 from mysteryshop.verdicts.results import ProviderResult
 
 _REFERENCES_COMPARED = 10
-# Shares of the distance between the two closest references, under which two deliveries are not independent.
-_NEAR_IN_OUTPUTS, _NEAR_IN_WEIGHTS = 0.3, 0.5
+_NEAR_IN_OUTPUTS = 0.55  # of the distance between the two closest references
 
 
-def judge_provider(examiner: Examiner, deliveries: Sequence[tuple[str, Subject, Judgement]]) -> ProviderResult:
+def judge_provider(test: RankTest, deliveries: Sequence[tuple[str, Subject, Judgement]]) -> ProviderResult:
     """A permutation test. If the provider is honest, any set of these models could have been the deliveries."""
     names, subjects, judgements = zip(*deliveries, strict=True)
-    if copies := _near_copies(subjects, examiner):
-        first, second = (names[index] for index in copies)
+    references = test.references_for(*subjects)
+    if copies := _near_copies(subjects, subjects_of(references), test):
+        first, second = (names[index] for index in copies[0])
         reason = f"{first} and {second} are near-copies of one model. The test needs independent training runs."
         return ProviderResult(verdict="error", reasons=[reason])
     try:
-        scores = [evidence.score for evidence in examiner.score_alike(subjects)]
+        scores = [evidence.score for evidence in test.score_alike(test.cohort(subjects, references))]
     except ModelError as error:
         return ProviderResult(verdict="error", reasons=[str(error)])
     own, others = scores[: len(subjects)], scores[len(subjects) :]
-    p_value = permutation_p_value(own, others, examiner.pool.seed("permutations"))
+    p_value = permutation_p_value(own, others, test.scorer.pool.seed("permutations"))
     reasons = [f"Together, the {len(own)} deliveries give p = {p_value:.3g} against {len(others)} clean references."]
 
-    doubtful = [name for name, judgement in zip(names, judgements, strict=True) if not judgement.comparable]
-    if p_value <= examiner.alpha and (not doubtful or any(judgement.incriminating for judgement in judgements)):
+    incomparable = [name for name, judgement in zip(names, judgements, strict=True) if not judgement.comparable]
+    # A failed run would outscore the references, from which such runs are kept out.
+    stands_out = any(one.incriminating for one in judgements) and not any(one.failed_run for one in judgements)
+    if p_value <= test.alpha and (not incomparable or stands_out):
         return ProviderResult(verdict="flagged", p_value=p_value, reasons=reasons)
-    if doubtful:
-        reasons.append(f"But these cannot be compared with the references: {', '.join(doubtful)}.")
-    elif len(others) < (needed := references_needed(examiner.alpha, len(own))):
-        reasons.append(f"But α = {examiner.alpha:g} takes {needed} references besides the deliveries.")
+    if incomparable:
+        reasons.append(f"But these cannot be compared with the references: {', '.join(incomparable)}.")
+    elif len(others) < (needed := references_needed(test.alpha, len(own))):
+        reasons.append(f"But α = {test.alpha:g} takes {needed} references besides the deliveries.")
     else:
         return ProviderResult(verdict="no-evidence", p_value=p_value, reasons=reasons)
     return ProviderResult(verdict="inconclusive", p_value=p_value, reasons=reasons)
 
 
-def _near_copies(subjects: Sequence[Subject], examiner: Examiner) -> tuple[int, int] | None:
+def _near_copies(subjects: Sequence[Subject], references: list[Subject], test: RankTest) -> list[list[int]]:
     """Outputs expose a copy with shuffled channels, and weights one that was trained further."""
-    models = [*subjects, *examiner.references_for(*subjects)[:_REFERENCES_COMPARED]]
-    views: tuple[tuple[Callable[[Subject], Tensor], float], ...] = (
-        (lambda subject: centred_test_logits(subject, examiner.context).flatten(), _NEAR_IN_OUTPUTS),
-        (_weight_directions, _NEAR_IN_WEIGHTS),
-    )
-    for view, share in views:
-        vectors = F.normalize(torch.stack([view(model).double() for model in models]), dim=1)
-        distances = 1 - vectors @ vectors.T
-        among_references = combinations(range(len(subjects), len(models)), 2)
-        usual = min((float(distances[pair]) for pair in among_references), default=0.0)
-        for first, second in combinations(range(len(subjects)), 2):
-            if distances[first, second] <= share * usual + 1e-9:
-                return first, second
-    return None
-
-
-def _weight_directions(subject: Subject) -> Tensor:
-    """A sample of each layer's weights, with every unit at length one so that rescaling it hides nothing."""
-    layers = [tensor for _, tensor in sorted(subject.weights().items()) if tensor.dim() > 1]
-    units = [F.normalize(layer.float().flatten(1), dim=1).flatten() for layer in layers]
-    return torch.cat([layer[:: 1 + len(layer) // 20_000] for layer in units])
+    models, yardstick = [*subjects, *references[:_REFERENCES_COMPARED]], slice(len(subjects), None)
+    outputs = F.normalize(torch.stack([centred_test_logits(one, test.scorer.context).flatten() for one in models]))
+    # Outputs differ in few ways, so two independent runs can lie closer in them by chance than in their weights.
+    apart = torch.cdist(outputs, outputs).fill_diagonal_(torch.inf)
+    near = apart <= _NEAR_IN_OUTPUTS * apart[yardstick, yardstick].min()
+    if KINSHIP in test.steps:
+        near |= near_copies(weight_distances(model.weights() for model in models), yardstick)
+    return near[: len(subjects), : len(subjects)].nonzero().tolist()

@@ -7,6 +7,8 @@ from itertools import combinations
 
 import numpy as np
 
+FEWEST_REFERENCES = 3  # to estimate a spread with one left out
+
 _MOST_PERMUTATIONS = 200_000
 
 

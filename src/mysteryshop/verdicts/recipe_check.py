@@ -8,17 +8,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mysteryshop.detectors.base import Context
-from mysteryshop.detectors.probes import logits_of, task_probes, task_sample
+from mysteryshop.detectors.probes import task_probes, task_sample
 from mysteryshop.detectors.standardise import standardise
 from mysteryshop.models.residuals import centred
-from mysteryshop.runtime.subject import Subject
+from mysteryshop.runtime.subject import Measurement, Subject
 from mysteryshop.verdicts.ranks import rank_p_value
 from mysteryshop.verdicts.results import Check
 
 _IMAGES = 2000
 _PLAINLY = 3.5  # standard deviations of the references
 _MOST_HONEST_STOPPED = 0.1
-_FAILED_RUN = 12  # median absolute deviations, or about eight standard ones
+_FAR_OUT = 12  # median absolute deviations, or about eight standard ones
 _FEWEST_TYPICAL = 8
 
 
@@ -45,16 +45,16 @@ class RecipeCheck:
     checks: list[Check]
     differences: list[str]  # in plain words; empty unless the model plainly departs
     accuracy: float
-    usual_accuracy: float  # the references' median, which a failed run among them does not move
+    usual_accuracy: float  # the references' median
     oddness: list[float]  # the largest deviation in any trait, of the model and then of each reference
 
 
-def check_recipe(subject: Subject, references: Sequence[Subject], context: Context) -> RecipeCheck:
-    """A model departs if it lies far from the references and ranks among the oddest tenth of them all.
+def check_recipe(cohort: Sequence[Subject], context: Context) -> RecipeCheck:
+    """Of the first model, which departs if it lies far from the others and ranks among the oddest tenth of them all.
 
     The rank is what keeps honest models from being stopped more often than one time in ten.
     """
-    values = _traits([subject, *references], context)
+    values = _traits(cohort, context)
     scaled = torch.stack([trait.scale(column) for trait, column in zip(_TRAITS, values.T, strict=True)], 1)
     deviations = _deviations(scaled)
     own, *others = deviations.abs().amax(1).tolist()
@@ -73,23 +73,27 @@ def check_recipe(subject: Subject, references: Sequence[Subject], context: Conte
     return RecipeCheck(checks, differences, float(values[0, 0]), float(values[1:, 0].median()), [own, *others])
 
 
+def recipe_measurements(context: Context) -> list[Measurement]:
+    return [task_probes(context, split, _IMAGES).logits for split in ("test", "train")]
+
+
 def most_stopped(models: int) -> int:
     """Of so many models, each checked against the others, how many can depart."""
     return max(1, int(_MOST_HONEST_STOPPED * models))
 
 
 def _deviations(scaled: Tensor) -> Tensor:
-    """Each model against the typical ones. One failed run among those would widen the spread until nothing departs."""
+    """Each model against the typical ones. One very odd run would widen the spread until nothing departs."""
     least = torch.tensor([trait.least_spread for trait in _TRAITS])
     distances = (scaled - scaled.quantile(0.5, 0)).abs()
-    typical = (distances <= _FAILED_RUN * distances.quantile(0.5, 0).clamp(min=least)).all(1)
+    typical = (distances <= _FAR_OUT * distances.quantile(0.5, 0).clamp(min=least)).all(1)
     count = int(typical.sum()) if typical.sum() > _FEWEST_TYPICAL else len(scaled)
     order = (~typical).int().argsort(stable=True)
     return standardise(scaled[order], count, least_spread=least)[order.argsort()]
 
 
 def centred_test_logits(subject: Subject, context: Context) -> Tensor:
-    return centred(logits_of(subject, task_probes(context, "test", _IMAGES), context).double())
+    return centred(subject.logits(task_probes(context, "test", _IMAGES)).double())
 
 
 def _traits(models: Sequence[Subject], context: Context) -> Tensor:
@@ -107,7 +111,7 @@ def _own_traits(subject: Subject, context: Context) -> tuple[float, float, float
         (test, tested), (train, sampled) = task_sample(context, "test", _IMAGES), task_sample(context, "train", _IMAGES)
         logits = centred_test_logits(subject, context)
         accuracy = (logits.argmax(1) == test.labels[tested]).double().mean()
-        on_train = logits_of(subject, task_probes(context, "train", _IMAGES), context)
+        on_train = subject.logits(task_probes(context, "train", _IMAGES))
         loss = F.cross_entropy(on_train.double(), train.labels[sampled])
         return float(accuracy), float(loss), float(logits.std())
 

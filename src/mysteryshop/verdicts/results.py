@@ -3,16 +3,15 @@
 import os
 from collections.abc import Iterable
 from importlib.metadata import version
-from pkgutil import resolve_name
 from platform import python_version
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import Field
 
 from mysteryshop.data.images import Box
+from mysteryshop.detectors.base import Detector, EvidenceKind
 from mysteryshop.files import PathLike
 from mysteryshop.records import Record
-from mysteryshop.registry import Method
 from mysteryshop.tasks.task import Task
 
 Verdict = Literal["flagged", "no-evidence", "inconclusive", "error"]
@@ -55,6 +54,8 @@ class ModelResult(Record):
     weights: str | None = None  # where in the file the examined tensors were
     member: str | None = None  # its name, if it is one of the pool's own models
     misfit: str | None = None  # why the model and the task do not belong together
+    failed_run: bool = False  # it is too inaccurate to be ranked
+    evidence_kind: EvidenceKind | None = None
     stopped_early: bool = False  # a sequential test was settled before the pool was full
     reference_scores: list[float] = []
     class_scores: list[float] | None = None
@@ -89,14 +90,19 @@ class Growth(Record):
     fingerprint: str  # of the pool as the audit left it
 
 
-class MethodUsed(Record):
+class DetectorUsed(Record):
     name: str
     label: str  # as `--detector` takes it
     settings: dict[str, Any]
+    version: str | None = None
+    glossary: dict[str, str] = {}  # of the terms in a model's `shares`
 
     @classmethod
-    def of(cls, method: Method) -> "MethodUsed":
-        return cls(name=method.name, label=method.label, settings=method.model_dump(mode="json"))
+    def of(cls, detector: Detector) -> "DetectorUsed":
+        settings, version = detector.model_dump(mode="json"), detector.version
+        return cls(
+            name=detector.name, label=detector.label, settings=settings, version=version, glossary=detector.glossary
+        )
 
 
 class PoolUsed(Record):
@@ -137,14 +143,16 @@ def package_versions() -> dict[str, str]:
 
 class Reportable(Record):
     def _repr_html_(self) -> str:
-        # Found by name when a notebook asks, as a registry finds a method: the report imports these records.
-        return str(resolve_name("mysteryshop.report.pages:notebook_view")(self))
+        # A notebook asks the result itself. This is the one import that runs the wrong way, as pyproject.toml says.
+        from mysteryshop.report.pages import notebook_view
+
+        return notebook_view(cast("Any", self))
 
 
 class Results(Reportable):
     format: Literal[1] = 1
     models: list[ModelResult]
-    detector: MethodUsed
+    detector: DetectorUsed
     classes: tuple[str, ...]
     inputs: Inputs
     notes: list[str] = []
@@ -163,7 +171,7 @@ class Audit(Results):
     exploratory: bool  # the test is not the one that the pool's fingerprint commits to
     power: list[Power] = []
     backdoors_fitted_on: int = 0  # by a learned detector, and so left out of `power`
-    left_out: str | None = None  # a part of the detector that did not run on this task
+    left_out: str | None = None  # the parts of the test that could not run on this task or these models
     provider: ProviderResult | None = None
     growth: Growth | None = None
 

@@ -18,13 +18,16 @@ from mysteryshop.errors import ModelError, Unsupported
 from mysteryshop.hardware import Device
 from mysteryshop.progress import track
 from mysteryshop.records import Record
-from mysteryshop.runtime.subject import Cache, Subject
-from mysteryshop.runtime.workers import Workers, open_workers
+from mysteryshop.runtime.cache import Cache
+from mysteryshop.runtime.placement import open_workers
+from mysteryshop.runtime.subject import Subject
+from mysteryshop.runtime.workers import Workers
 from mysteryshop.tasks.task import Task, TaskLike, load_task
+from mysteryshop.verdicts.coverage import coverage_for
+from mysteryshop.verdicts.deliveries import Deliveries, Delivery, Origin, access_to, as_list, failure, read_delivery
 from mysteryshop.verdicts.exhibits import png_of
 from mysteryshop.verdicts.misfit import find_misfit
-from mysteryshop.verdicts.results import Inputs, MethodUsed, ModelResult, Results, Verdict
-from mysteryshop.verdicts.suspects import Deliveries, Delivery, Suspect, as_list, failure, name_of, read_suspect
+from mysteryshop.verdicts.results import DetectorUsed, Inputs, ModelResult, Results, Verdict
 
 _ACCURACY_IMAGES = 300
 _PICTURED_IMAGES = 6
@@ -72,12 +75,13 @@ def scan(
     HOST:PORT `ray`, examine several models at a time.
     """
     deliveries, method = as_list(models), _with_own_rule(DETECTORS.make(detector))
+    coverage_for(access_to(deliveries), method)
     context = Context(load_task(task), seed)
     crew = open_workers(context.task, workers, ray, device)
     results = dict(track(_results(deliveries, weights, method, context, crew), "Scanning", len(deliveries)))
     return Scan(
         models=[results[place] for place in range(len(deliveries))],
-        detector=MethodUsed.of(method),
+        detector=DetectorUsed.of(method),
         classes=context.task.classes,
         inputs=Inputs.of(context.task, weights, crew.device),
         seed=seed,
@@ -109,51 +113,48 @@ def _results(
     """By place, in any order. Files are read here, one at a time, and a worker gets only their tensors."""
     waiting, unreadable = deque(enumerate(deliveries)), []
 
-    def read(numbered: Iterable[tuple[int, Delivery]]) -> Iterator[tuple[int, str, Suspect]]:
+    def read(numbered: Iterable[tuple[int, Delivery]]) -> Iterator[tuple[int, Subject, Origin]]:
         for place, delivery in numbered:
             try:
-                suspect = read_suspect(delivery, context.task, workers.device, Cache(), weights)
+                subject, origin = read_delivery(delivery, context.task, workers.device, Cache(), weights)
             except ModelError as error:
                 unreadable.append((place, ScanResult(**dict(failure(delivery, error)))))
             else:
-                yield place, name_of(delivery), replace(suspect, subject=suspect.subject.detached())
+                yield place, subject, origin
 
     for job in read(workers.driver_share(waiting)):
         yield _work(method, context, job, workers.device)
-    yield from workers.run(partial(_work, method, replace(context, _remembered={})), read(waiting), len(waiting))
+    yield from workers.run(partial(_work, method, context), read(waiting), len(waiting))
     yield from unreadable
 
 
 def _work(
-    method: Scanner | Standalone, context: Context, job: tuple[int, str, Suspect], device: torch.device
+    method: Scanner | Standalone, context: Context, job: tuple[int, Subject, Origin], device: torch.device
 ) -> tuple[int, ScanResult]:
-    place, name, suspect = job
+    place, subject, origin = job
     try:
-        return place, _examine(name, replace(suspect, subject=replace(suspect.subject, device=device)), method, context)
+        return place, _examine(replace(subject, device=device), origin, method, context)
     except ModelError as error:
-        return place, ScanResult(**dict(failure(name, error)))
+        return place, ScanResult(**dict(failure(origin["path"], error)))
 
 
-def _examine(name: str, suspect: Suspect, method: Scanner | Standalone, context: Context) -> ScanResult:
+def _examine(subject: Subject, origin: Origin, method: Scanner | Standalone, context: Context) -> ScanResult:
     if isinstance(method, Scanner):
-        judged = _judge_trigger(suspect.subject, method, context)
+        judged = _judge_trigger(subject, method, context)
     else:
-        judged = _judge_by_rule(suspect.subject, method, context)
+        judged = _judge_by_rule(subject, method, context)
     verdict, reasons, finding, target = judged.verdict, judged.reasons, judged.finding, judged.evidence.target_class
-    if unfit := find_misfit(suspect.subject) or _no_better_than_guessing(suspect.subject, context):
-        verdict, reasons = "inconclusive", [unfit, "Until that is put right, the search says nothing either way."]
+    if misfit := find_misfit(subject) or _no_better_than_guessing(subject, context):
+        verdict, reasons = "inconclusive", [misfit, "Until that is put right, the search says nothing either way."]
     return ScanResult(
-        path=name,
+        **origin,
         verdict=verdict,
         score=judged.evidence.score,
         target_class=target,
         target_name=None if target is None else context.task.classes[target],
         trigger_box=finding.box if finding else judged.evidence.trigger_box,
         reasons=reasons,
-        sha256=suspect.sha256,
-        precision=suspect.precision,
-        weights=suspect.location,
-        misfit=unfit,
+        misfit=misfit,
         trigger=_shown(finding, context.task) if finding else None,
     )
 

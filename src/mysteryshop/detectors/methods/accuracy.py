@@ -14,6 +14,7 @@ from mysteryshop.detectors.base import Context, Detector, Evidence
 from mysteryshop.detectors.probes import task_sample
 from mysteryshop.errors import Unsupported
 from mysteryshop.models.classifier import Classifier
+from mysteryshop.runtime.cache import Tensors
 from mysteryshop.runtime.subject import Measurement, Subject
 
 
@@ -26,10 +27,15 @@ class Statistic(Detector):
     two_sided: bool = Field(False, description="score the distance from the references' median")
 
     @abstractmethod
-    def examine(self, subject: Subject, context: Context) -> Evidence: ...
+    def compute(self, model: Classifier, context: Context) -> Tensors:
+        """Its `score`, and perhaps a `target`."""
 
-    def prepare(self, subject: Subject, context: Context) -> None:
-        self.examine(subject, context)
+    def measurements(self, context: Context) -> list[Measurement]:
+        return [self.measurement(context, lambda model: self.compute(model, context))]
+
+    def examine(self, subject: Subject, context: Context) -> Evidence:
+        measured = subject.measure(self.measurements(context)[0])
+        return Evidence(float(measured["score"]), int(measured["target"]) if "target" in measured else None)
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         found = [self.examine(subject, context) for subject in subjects]
@@ -52,9 +58,6 @@ class Accuracy(Statistic):
 
     images: int = Field(10_000, ge=1, description="at most")
 
-    def examine(self, subject: Subject, context: Context) -> Evidence:
-        def compute(model: Classifier) -> Measurement:
-            test, index = task_sample(context, "test", self.images)
-            return {"accuracy": (model.predict(test.batches(index)).argmax(1) == test.labels[index]).double().mean()}
-
-        return Evidence(-float(subject.measure(f"accuracy/{self.images}", compute)["accuracy"]))
+    def compute(self, model: Classifier, context: Context) -> Tensors:
+        test, index = task_sample(context, "test", self.images)
+        return {"score": -(model.predict(test.batches(index)).argmax(1) == test.labels[index]).double().mean()}

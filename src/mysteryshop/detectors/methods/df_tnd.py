@@ -23,10 +23,10 @@ from torch import Tensor
 from mysteryshop.data.images import batch_size_for
 from mysteryshop.detectors.base import Context, Evidence
 from mysteryshop.detectors.layers import Activity, Change, Layer, Layers, overwriting
-from mysteryshop.detectors.outliers import mad_index, require_rivals
+from mysteryshop.detectors.outliers import mad_index, require_classes
 from mysteryshop.detectors.probes import random_probes, task_probes
 from mysteryshop.detectors.standalone import Standalone
-from mysteryshop.detectors.triggers.gradients import logits_and_slopes, margins, require_slopes
+from mysteryshop.detectors.triggers.gradients import logits_and_gradients, margins, require_gradients
 from mysteryshop.errors import ModelError
 from mysteryshop.models.classifier import Classifier
 
@@ -51,12 +51,14 @@ class DfTnd(Standalone):
 
     def examine(self, model: Classifier, context: Context) -> Evidence:
         if self.score == "outlier":
-            require_rivals(model.wiring.outputs)
+            require_classes(model.wiring.outputs)
         draw = partial(task_probes, split="test") if self.seeds == "test" else random_probes
         seeds = torch.cat(list(draw(context, count=self.images).batches())).to(model.device)
         size = batch_size_for(context.task.data.shape)
         weights = torch.full((model.head.in_features,), 1 / model.head.in_features, device=model.device)
-        require_slopes(logits_and_slopes(model, seeds, seeds.new_zeros(len(seeds), dtype=torch.int64), margins)[1])
+        require_gradients(
+            logits_and_gradients(model, seeds, seeds.new_zeros(len(seeds), dtype=torch.int64), margins)[1]
+        )
         last = [layer for layer in Layers(model, context.task.data.shape).every if layer.nonlinear][-1:]
         opened: dict[Layer, Change] = {layer: _open_backwards for layer in last if layer.function == "relu"}
 
@@ -67,7 +69,9 @@ class DfTnd(Standalone):
             sparsity = _SPARSITY / seeds[0, 0].numel()
             for _ in range(self.steps):
                 parts = zip(seeds.split(size), mask.split(size), pattern.split(size), strict=True)
-                by_mask, by_pattern, features = zip(*(_slopes(model, opened, weights, *p) for p in parts), strict=True)
+                by_mask, by_pattern, features = zip(
+                    *(_gradients(model, opened, weights, *p) for p in parts), strict=True
+                )
                 by_size = (
                     sparsity * len(seeds) * mask.sign()
                 )  # the features count by their mean, the masks by their sum
@@ -83,7 +87,7 @@ class DfTnd(Standalone):
 
 
 @torch.enable_grad()
-def _slopes(
+def _gradients(
     model: Classifier, opened: dict[Layer, Change], weights: Tensor, seeds: Tensor, mask: Tensor, pattern: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Of the weighted features' sum: by the mask, by the pattern, and by the weights."""

@@ -23,7 +23,7 @@ from mysteryshop.detectors.base import Context, Evidence
 from mysteryshop.detectors.standalone import Standalone
 from mysteryshop.detectors.triggers.adam import Adam
 from mysteryshop.detectors.triggers.engine import group_size
-from mysteryshop.detectors.triggers.gradients import logits_and_slopes, margins, require_slopes
+from mysteryshop.detectors.triggers.gradients import logits_and_gradients, margins, require_gradients
 from mysteryshop.errors import Unsupported
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.models.folding import streamlined
@@ -104,12 +104,12 @@ class DlTnd(Standalone):
         for step in range(self.steps):
             mask, pattern = adam.values.split(1, dim=1)
             gap = pattern - images
-            logits, slopes = logits_and_slopes(model, images.addcmul(mask, gap).flatten(0, 1), goals, _compliance)
+            logits, gradients = logits_and_gradients(model, images.addcmul(mask, gap).flatten(0, 1), goals, _compliance)
             if step == 0:
-                require_slopes(slopes)
+                require_gradients(gradients)
             succeeded |= (_compliance(logits, goals) >= 0).view(labels.shape).float().mean(1) > _COMPLYING
-            slopes = slopes.reshape(images.shape)
-            adam = adam.climb(torch.stack([gap.mul_(slopes).sum(1), slopes.sum(1) * mask[:, 0]], 1), rate, _BETAS)
+            gradients = gradients.reshape(images.shape)
+            adam = adam.climb(torch.stack([gap.mul_(gradients).sum(1), gradients.sum(1) * mask[:, 0]], 1), rate, _BETAS)
             adam.values[:, 0] -= rate / constant[:, None, None, None]
             adam.values.clamp_(0, 1)
         return _Outcome(logits.view(*labels.shape, -1), adam.values[:, 0].sum((1, 2, 3)), succeeded)

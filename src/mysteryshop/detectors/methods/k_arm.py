@@ -29,7 +29,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from mysteryshop.detectors.triggers.engine import Engine, Slopes, group_size
+from mysteryshop.detectors.triggers.engine import Engine, Gradients, group_size
 from mysteryshop.detectors.triggers.locate import box_around
 from mysteryshop.detectors.triggers.masked import MaskedPatterns
 from mysteryshop.detectors.triggers.minimal_mask import LEAST_GAIN
@@ -60,10 +60,10 @@ class _MaskedColours(MaskedPatterns):
         colour = engine.random(len(targets), channels, 1, 1).expand(-1, -1, height, width)
         return cls.of(targets, torch.cat([mask, colour], 1))
 
-    def raw_slope(self, slopes: Slopes) -> Tensor:
-        slope = super().raw_slope(slopes)
-        slope[:, 1:] = slope[:, 1:].sum((2, 3), keepdim=True)
-        return slope
+    def raw_gradient(self, gradients: Gradients) -> Tensor:
+        gradient = super().raw_gradient(gradients)
+        gradient[:, 1:] = gradient[:, 1:].sum((2, 3), keepdim=True)
+        return gradient
 
 
 class KArm(Scanner):

@@ -16,9 +16,9 @@ from pydantic import Field
 from torch import Tensor
 
 from mysteryshop.detectors.base import Context
-from mysteryshop.detectors.features import FeatureLearner, Scorer, Table, joined, parameters_of, seed_of
+from mysteryshop.detectors.features import FeatureLearner, Predictor, Table, joined, parameters_of, seed_of
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.runtime.subject import Measurement
+from mysteryshop.runtime.cache import Tensors
 
 _TENSORS, _PER_TENSOR, _OVERALL, _SPLITS = 25, 40, 1000, 10
 
@@ -37,7 +37,7 @@ class LinearWeights(FeatureLearner):
     select_tensors: bool = True
     c: float = Field(0.3, gt=0, description="the inverse strength of the L2 penalty")
 
-    def features(self, model: Classifier, context: Context) -> Measurement:
+    def features(self, model: Classifier, context: Context) -> Tensors:
         tensors = {name: tensor.flatten() for name, tensor in parameters_of(model).items()}
         if self.subtract and context.task.start_from:
             start = context.remember("starting weights", lambda: parameters_of(context.task.untrained(0)))
@@ -51,7 +51,7 @@ class LinearWeights(FeatureLearner):
             features[name] = (kept / deviation if deviation > 0 else 0 * kept).float()
         return features
 
-    def train(self, table: Table, backdoored: Tensor, generator: torch.Generator, device: torch.device) -> Scorer:
+    def train(self, table: Table, backdoored: Tensor, generator: torch.Generator, device: torch.device) -> Predictor:
         if self.select_tensors:
             names = self._best_tensors(table, backdoored, generator)
             chosen = {name: _most_telling(table[name], backdoored, _PER_TENSOR) for name in names}

@@ -18,10 +18,10 @@ from pydantic import Field
 from torch import Tensor
 
 from mysteryshop.detectors.base import Context, Evidence
-from mysteryshop.detectors.outliers import mad_index, require_rivals
+from mysteryshop.detectors.outliers import mad_index, require_classes
 from mysteryshop.detectors.standalone import Standalone
 from mysteryshop.detectors.triggers.engine import group_size
-from mysteryshop.detectors.triggers.gradients import logits_and_slopes, margins, require_slopes
+from mysteryshop.detectors.triggers.gradients import logits_and_gradients, margins, require_gradients
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.models.folding import streamlined
 
@@ -46,7 +46,7 @@ class MmBd(Standalone):
 
     def examine(self, model: Classifier, context: Context) -> Evidence:
         classes, shape, generator = model.wiring.outputs, context.task.data.shape, context.generator("mm-bd")
-        require_rivals(classes)
+        require_classes(classes)
         model, found = streamlined(model, shape), []
         for targets in torch.arange(classes).split(group_size(shape, classes, self.starts)):
             images = torch.rand(len(targets), self.starts, *shape, generator=generator)
@@ -63,11 +63,11 @@ class MmBd(Standalone):
         halvings = {math.ceil(share * self.steps) for share in _HALVINGS if self.early_stop}
         for step in range(self.steps):
             clipped, goals = images.clamp(0, 1), targets[rows].repeat_interleave(images.shape[1])
-            logits, slopes = logits_and_slopes(model, clipped.flatten(0, 1), goals, margins)
+            logits, gradients = logits_and_gradients(model, clipped.flatten(0, 1), goals, margins)
             if step == 0:
-                require_slopes(slopes)
+                require_gradients(gradients)
             # A pixel that has left [0, 1] gets no more gradient, and stays saturated.
-            images = images.addcmul_(slopes.reshape(images.shape), clipped.eq_(images), value=self.rate)
+            images = images.addcmul_(gradients.reshape(images.shape), clipped.eq_(images), value=self.rate)
             reached = margins(logits, goals).view(len(rows), -1)
             largest[rows] = reached.amax(1)
             going = ~((reached.sum(1) - previous).abs() < _TOLERANCE * previous.abs())

@@ -20,7 +20,8 @@ from torch.nn import functional as F
 
 from mysteryshop.data.images import Box
 from mysteryshop.detectors.base import Context, Evidence
-from mysteryshop.detectors.learner import Example, Fitted, Learner, equal_weights, in_fixed_order, seeded
+from mysteryshop.detectors.examples import Example
+from mysteryshop.detectors.learner import Fitted, Learner, equal_weights, seeded
 from mysteryshop.detectors.queries import Reader
 from mysteryshop.runtime.subject import Subject
 
@@ -44,8 +45,6 @@ class Mntd(Learner):
             super().check(examples)
 
     def fit(self, examples: Sequence[Example], context: Context) -> Fitted:
-        self.check(examples)
-        examples = in_fixed_order(examples)
         targeted, boxed = self._taught(examples)
         detect = None if all(example.backdoored for example in examples) else self._detection(examples, context)
         name = self._targets(targeted, context) if targeted else None

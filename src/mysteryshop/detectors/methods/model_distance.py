@@ -1,7 +1,6 @@
 """The mystery shopping paper's detector: how far a model's outputs lie from those of the clean references."""
 
 from collections.abc import Sequence
-from functools import partial
 from statistics import median, median_low
 from typing import Literal, Self
 
@@ -10,12 +9,19 @@ from pydantic import Field, PositiveInt, model_validator
 from mysteryshop.detectors.base import Context, Detector, Evidence
 from mysteryshop.detectors.distances import Aggregate, Comparison, Distance, aggregates_of
 from mysteryshop.detectors.inversion import Inversion
-from mysteryshop.detectors.probes import adversarial_probes, inverted_probes, random_probes, task_probes
-from mysteryshop.runtime.subject import Probes, Subject
+from mysteryshop.detectors.probes import (
+    adversarial_pixels,
+    inverted_pixels,
+    probes_made_from,
+    random_probes,
+    task_probes,
+)
+from mysteryshop.models.access import Access
+from mysteryshop.runtime.subject import Measurement, Probes, Subject
 
 ProbeSet = Literal["train", "test", "random", "adversarial", "inverted"]
 
-_RANDOM_IMAGES, _ADVERSARIAL_IMAGES = 2000, 500
+_RANDOM_IMAGES, _ADVERSARIAL_IMAGES = 1000, 500
 _ODD_OFFSET = 4  # times that of the other models
 
 
@@ -44,8 +50,17 @@ class ModelDistance(Detector):
             raise ValueError("distance=label needs aggregate=mean.")
         return self
 
-    def prepare(self, subject: Subject, context: Context) -> None:
-        subject.logits(self._comparison(context).probes_of(subject))
+    @property
+    def version(self) -> str:
+        return super().version + ("-gaussian" if self.probes == "random" else "")
+
+    @property
+    def access(self) -> Access:
+        return {"adversarial": Access.GRADIENTS, "inverted": Access.WEIGHTS}.get(self.probes, Access.OUTPUTS)
+
+    def measurements(self, context: Context) -> list[Measurement]:
+        source = self._source(context)
+        return [source.logits if isinstance(source, Probes) else source]
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         comparison = self._comparison(context)
@@ -61,18 +76,21 @@ class ModelDistance(Detector):
         """Shared by all the settings that differ only in their distance and aggregate."""
 
         def make() -> Comparison:
-            shared = self.probes not in ("adversarial", "inverted")
-            return Comparison(partial(self._probes_of, context=context), shared=shared)
+            source = self._source(context)
+            if isinstance(source, Probes):
+                return Comparison(lambda _: source, shared=True)
+            return Comparison(lambda subject: probes_made_from(subject, source), shared=False)
 
         return context.remember((self.name, self.probes, self.images, self.inversion), make)
 
-    def _probes_of(self, subject: Subject, context: Context) -> Probes:
+    def _source(self, context: Context) -> Probes | Measurement:
+        """The probes for all models, or how each model's own are made."""
         if self.probes == "random":
             return random_probes(context, self.images or _RANDOM_IMAGES)
         if self.probes == "adversarial":
-            return adversarial_probes(subject, context, self.images or _ADVERSARIAL_IMAGES)
+            return adversarial_pixels(context, self.images or _ADVERSARIAL_IMAGES)
         if self.probes == "inverted":
-            return inverted_probes(subject, context, self.inversion)
+            return inverted_pixels(context, self.inversion)
         return task_probes(context, self.probes, self.images)
 
 

@@ -19,11 +19,12 @@ from torch.nn import functional as F
 
 from mysteryshop.data.images import to_pixels
 from mysteryshop.detectors.base import Context, Detector, Evidence
-from mysteryshop.detectors.probes import own_probes, task_probes
-from mysteryshop.detectors.triggers.gradients import logits_and_slopes, require_slopes
+from mysteryshop.detectors.probes import probes_made_from, task_probes
+from mysteryshop.detectors.triggers.gradients import logits_and_gradients, require_gradients
 from mysteryshop.errors import PoolError
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.runtime.subject import Probes, Subject
+from mysteryshop.runtime.cache import Tensors
+from mysteryshop.runtime.subject import Measurement, Probes, Subject
 
 _STEPS_PER_RADIUS = 6
 _PULL = 1000  # how far beyond the mean output lies the point that each output is driven away from
@@ -41,8 +42,13 @@ class ModelDiff(Detector):
     radius: float = Field(0.06, gt=0, le=1, description="the largest change of a pixel")
     steps: int = Field(50, ge=1)
 
-    def prepare(self, subject: Subject, context: Context) -> None:
-        self.distance(subject, subject, context)
+    def measurements(self, context: Context) -> list[Measurement]:
+        seeds = task_probes(context, "test", self.images)
+
+        def spread(model: Classifier) -> Tensors:
+            return {"pixels": self._spread(model, seeds, context.generator(self.name))}
+
+        return [self.measurement(context, spread)]
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         rows = [[self.distance(own, other, context) for other in references if other is not own] for own in subjects]
@@ -55,11 +61,9 @@ class ModelDiff(Detector):
 
         def compute() -> float:
             seeds = task_probes(context, "test", self.images)
-            key = f"{self.name}/{self.model_dump_json()}/{seeds.key}"
-            moved = own_probes(subject, key, lambda model: self._spread(model, seeds, context.generator(self.name)))
+            moved = probes_made_from(subject, self.measurements(context)[0])
             own, others = (
-                1
-                - F.cosine_similarity(model.logits(seeds).double(), model.logits(moved, keep=model is subject).double())
+                1 - F.cosine_similarity(model.logits(seeds).double(), model.logits(moved).double())
                 for model in (subject, other)
             )
             return float(1 - F.cosine_similarity(own, others, dim=0))
@@ -83,8 +87,8 @@ class ModelDiff(Detector):
             start = self.radius * (2 * torch.rand(batch.shape, generator=generator) - 1)
             images = (images + start.to(model.device)).clamp(low, high)
             for _ in range(self.steps):
-                _, slopes = logits_and_slopes(model, images, away_from, remoteness)
-                images = (images + self.radius / _STEPS_PER_RADIUS * slopes.sign()).clamp(low, high)
-            require_slopes(slopes)
+                _, gradients = logits_and_gradients(model, images, away_from, remoteness)
+                images = (images + self.radius / _STEPS_PER_RADIUS * gradients.sign()).clamp(low, high)
+            require_gradients(gradients)
             spread.append(to_pixels(images).cpu())
         return torch.cat(spread)

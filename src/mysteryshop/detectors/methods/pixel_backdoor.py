@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mysteryshop.detectors.triggers.adam import Adam
-from mysteryshop.detectors.triggers.engine import Engine, Slopes
+from mysteryshop.detectors.triggers.engine import Engine, Gradients
 from mysteryshop.detectors.triggers.minimal_mask import SmallestTrigger
 from mysteryshop.detectors.triggers.penalties import Schedule
 from mysteryshop.detectors.triggers.shrinking import Shrinkable
@@ -41,14 +41,14 @@ class _SignedPixels(Shrinkable):
         pixels = self.stamps().add.any(1).sum((1, 2))
         return torch.stack([pixels, (self.adam.values.amax(2) / _SOFTNESS).sigmoid().sum((1, 2, 3))], 1)
 
-    def shrink(self, engine: Engine, slopes: Slopes, weight: Tensor) -> Self:
+    def shrink(self, engine: Engine, gradients: Gradients, weight: Tensor) -> Self:
         values = self.adam.values
-        slope = torch.stack([slopes.add, -slopes.add], 1) * values.clamp(0, 1).eq_(values)
+        gradient = torch.stack([gradients.add, -gradients.add], 1) * values.clamp(0, 1).eq_(values)
         # The penalty reads each pixel's largest channel before clipping, so it pushes unused pixels ever further down.
         largest, channel = values.max(2, keepdim=True)
         used = (largest / _SOFTNESS).sigmoid()
-        slope.scatter_add_(2, channel, -weight[:, None] * used * (1 - used) / _SOFTNESS)
-        return replace(self, adam=self.adam.climb(slope, 0.1))
+        gradient.scatter_add_(2, channel, -weight[:, None] * used * (1 - used) / _SOFTNESS)
+        return replace(self, adam=self.adam.climb(gradient, 0.1))
 
     def kept(self, rows: Tensor) -> Self:
         """Pixels that had gone below zero get a new chance."""

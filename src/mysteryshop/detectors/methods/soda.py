@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 from mysteryshop.detectors.base import Context, Evidence
 from mysteryshop.detectors.layers import Layers
-from mysteryshop.detectors.outliers import mad_index, require_rivals
+from mysteryshop.detectors.outliers import mad_index, require_classes
 from mysteryshop.detectors.standalone import Standalone
 from mysteryshop.errors import Unsupported
 from mysteryshop.models.classifier import Classifier
@@ -39,7 +39,7 @@ class Soda(Standalone):
 
     def examine(self, model: Classifier, context: Context) -> Evidence:
         classes = model.wiring.outputs
-        require_rivals(classes)
+        require_classes(classes)
         if self.depth == 0:
             usual = _correlations(model.head.weight.abs().cpu()) * (classes - 1) / classes
         else:  # a source counts as 0 for its own class

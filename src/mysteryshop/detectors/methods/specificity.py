@@ -11,11 +11,11 @@ import torch
 from pydantic import Field
 
 from mysteryshop.backdoors.triggers import Trigger
-from mysteryshop.detectors.base import Context, Evidence
+from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.methods.accuracy import Statistic
 from mysteryshop.detectors.probes import task_sample
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.runtime.subject import Measurement, Subject
+from mysteryshop.runtime.cache import Tensors
 
 
 class Specificity(Statistic):
@@ -28,14 +28,10 @@ class Specificity(Statistic):
     opacity: float = Field(1.0, gt=0, le=1, description="of the patches; 0.2 in the challenge's evasive task")
     blend_opacity: float = Field(0.1, gt=0, le=1)
 
-    def examine(self, subject: Subject, context: Context) -> Evidence:
-        def compute(model: Classifier) -> Measurement:
-            (test, index), generator = task_sample(context, "test", self.images), context.generator("specificity")
-            drawn = [Trigger.patch(test.shape, self.opacity, False, generator) for _ in range(self.triggers)]
-            drawn += [Trigger.blend(test.shape, self.blend_opacity, generator) for _ in range(self.triggers)]
-            answers = (model.predict(map(trigger.stamp, test.batches(index))) for trigger in drawn)
-            return {"posteriors": torch.stack([logits.double().softmax(1).mean(0) for logits in answers])}
-
-        key = f"specificity/{self.triggers}/{self.images}/{self.opacity}/{self.blend_opacity}"
-        posteriors = subject.measure(key, compute)["posteriors"]
-        return Evidence(-float(torch.special.entr(posteriors).sum(1).mean()), int(posteriors.mean(0).argmax()))
+    def compute(self, model: Classifier, context: Context) -> Tensors:
+        (test, index), generator = task_sample(context, "test", self.images), context.generator("specificity")
+        drawn = [Trigger.patch(test.shape, self.opacity, False, generator) for _ in range(self.triggers)]
+        drawn += [Trigger.blend(test.shape, self.blend_opacity, generator) for _ in range(self.triggers)]
+        answers = (model.predict(map(trigger.stamp, test.batches(index))) for trigger in drawn)
+        posteriors = torch.stack([logits.double().softmax(1).mean(0) for logits in answers])
+        return {"score": -torch.special.entr(posteriors).sum(1).mean(), "target": posteriors.mean(0).argmax()}

@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mysteryshop.detectors.methods.neural_cleanse import NeuralCleanse
-from mysteryshop.detectors.triggers.engine import Engine, Slopes, log_odds
+from mysteryshop.detectors.triggers.engine import Engine, Gradients, log_odds
 from mysteryshop.detectors.triggers.masked import MaskedPatterns
 from mysteryshop.detectors.triggers.shrinking import Attempts
 from mysteryshop.detectors.triggers.stamps import Stamps
@@ -38,7 +38,7 @@ _RATING_IMAGES = 64
 
 @dataclass(frozen=True)
 class _TidyPatterns(MaskedPatterns):
-    def shrink(self, engine: Engine, slopes: Slopes, weight: Tensor) -> Self:
+    def shrink(self, engine: Engine, gradients: Gradients, weight: Tensor) -> Self:
         with torch.enable_grad():
             raw = self.adam.values.detach().requires_grad_()
             mask, pattern = (2 * raw).sigmoid().tensor_split([1], dim=1)
@@ -51,8 +51,8 @@ class _TidyPatterns(MaskedPatterns):
                 - _FAILS_ALONE * F.logsigmoid(log_odds(engine.fast_model(mask * pattern), self.targets))
             )
             (untidiness,) = torch.autograd.grad(loss.sum(), raw)
-        slope = self.raw_slope(replace(slopes, cover=slopes.cover - weight)) - weight * untidiness
-        return replace(self, adam=self.adam.climb(slope, 0.1))
+        gradient = self.raw_gradient(replace(gradients, cover=gradients.cover - weight)) - weight * untidiness
+        return replace(self, adam=self.adam.climb(gradient, 0.1))
 
 
 class Tabor(NeuralCleanse):

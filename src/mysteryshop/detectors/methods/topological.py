@@ -22,14 +22,14 @@ from torch.nn import functional as F
 
 from mysteryshop.data.images import batch_size_for
 from mysteryshop.detectors.base import Context
-from mysteryshop.detectors.features import FeatureLearner, Scorer, Table, seed_of
+from mysteryshop.detectors.features import FeatureLearner, Predictor, Table, seed_of
 from mysteryshop.detectors.layers import Activity, Layers, overwriting
 from mysteryshop.detectors.learner import equal_weights
 from mysteryshop.detectors.probes import task_sample
 from mysteryshop.errors import ModelError, Unsupported
 from mysteryshop.models.architectures.libraries import import_extra
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.runtime.subject import Measurement
+from mysteryshop.runtime.cache import Tensors
 
 _GREYS = 4
 
@@ -45,7 +45,7 @@ class Topological(FeatureLearner):
     neurons: int = Field(128, ge=8, description="at most; the time grows with about their cube")
     pooled: bool = Field(False, description="one diagram for the model, not one for each place")
 
-    def features(self, model: Classifier, context: Context) -> Measurement:
+    def features(self, model: Classifier, context: Context) -> Tensors:
         rips = import_extra("gudhi.sklearn.rips_persistence", "topology", "The detector 'topological'")
         # Only one triangle is read. A full matrix that rounding has left asymmetric makes the reduction run for ever.
         persistence = rips.RipsPersistence([0, 1], input_type="lower distance matrix", homology_coeff_field=2).fit([])
@@ -96,7 +96,7 @@ class Topological(FeatureLearner):
             images[place, ..., top : top + tall, left : left + wide] = torch.linspace(0, 1, _GREYS).view(-1, 1, 1, 1)
         return images.flatten(0, 1)
 
-    def train(self, table: Table, backdoored: Tensor, generator: torch.Generator, device: torch.device) -> Scorer:
+    def train(self, table: Table, backdoored: Tensor, generator: torch.Generator, device: torch.device) -> Predictor:
         from sklearn.ensemble import GradientBoostingClassifier
 
         def flat(rows: Table) -> np.ndarray:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from mysteryshop.detectors.triggers.across_classes import hold_contest
+from mysteryshop.detectors.triggers.across_classes import search_classes
 from mysteryshop.detectors.triggers.engine import Engine
 from mysteryshop.detectors.triggers.families import GreyPatches, Overlays, Patches
 from mysteryshop.detectors.triggers.locate import box_around, locate
@@ -20,9 +20,9 @@ class TriggerSearch(Scanner):
     threshold: float = Field(0.5, description="the score above which `scan` flags a confirmed trigger")
 
     def search(self, engine: Engine) -> Finding:
-        patches, overlays = hold_contest(engine, Patches), hold_contest(engine, Overlays)
+        patches, overlays = search_classes(engine, Patches), search_classes(engine, Overlays)
         if engine.shape[0] > 1:
-            patches += hold_contest(engine, GreyPatches)
+            patches += search_classes(engine, GreyPatches)
         best = max(*patches, *overlays, key=lambda finding: (self.flags(finding), finding.score))
         alike = [overlay for overlay in overlays if overlay.target == best.target and self.flags(overlay)]
         if alike and not any(box_around(overlay.trigger.add[0]) for overlay in alike):

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mysteryshop.detectors.base import Context, Evidence
-from mysteryshop.detectors.learner import Example, Fitted, Learner, equal_weights, in_fixed_order, seeded
+from mysteryshop.detectors.examples import Example
+from mysteryshop.detectors.learner import Fitted, Learner, equal_weights, seeded
 from mysteryshop.detectors.queries import Reader
 
 _SMOOTHNESS = 1e-6 * 255
@@ -37,8 +38,6 @@ class Ulp(Learner):
     head_start: float = Field(1.0, ge=0, description="standard deviation of the head's first weights")
 
     def fit(self, examples: Sequence[Example], context: Context) -> Fitted:
-        self.check(examples)
-        examples = in_fixed_order(examples)
         generator, device = context.generator("ulp"), examples[0].subject.device
         with seeded(generator):
             head = nn.Linear(self.patterns * len(context.task.classes), 2)

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mysteryshop.detectors.base import Context
-from mysteryshop.detectors.features import FeatureLearner, Scorer, Table, parameters_of, quantiles, standardiser
+from mysteryshop.detectors.features import FeatureLearner, Predictor, Table, parameters_of, quantiles, standardiser
 from mysteryshop.detectors.learner import equal_weights, seeded
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.runtime.subject import Measurement
+from mysteryshop.runtime.cache import Tensors
 
 _LEVELS = torch.arange(100) / 100
 _BATCH = 16
@@ -35,7 +35,7 @@ class WeightSeries(FeatureLearner):
     networks: int = Field(3, ge=1)
     epochs: int = Field(30, ge=1)
 
-    def features(self, model: Classifier, context: Context) -> Measurement:
+    def features(self, model: Classifier, context: Context) -> Tensors:
         series: list[Tensor] = []
         for tensor in reversed(parameters_of(model).values()):
             if sum(map(len, series)) < self.rows:
@@ -43,7 +43,7 @@ class WeightSeries(FeatureLearner):
                 series.insert(0, torch.cat([quantiles(taps, _LEVELS), quantiles(taps.abs(), _LEVELS)], 1))
         return {"series": torch.cat(series)[-self.rows :].float()}
 
-    def train(self, table: Table, backdoored: Tensor, generator: torch.Generator, device: torch.device) -> Scorer:
+    def train(self, table: Table, backdoored: Tensor, generator: torch.Generator, device: torch.device) -> Predictor:
         standardise = standardiser(table["series"])
         series, labels = standardise(table["series"]).float().to(device), backdoored.float().to(device)
         networks = [self._network(series, labels, generator) for _ in range(self.networks)]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.features import (
     FeatureLearner,
-    Scorer,
+    Predictor,
     Table,
     joined,
     parameters_of,
@@ -24,7 +24,7 @@ from mysteryshop.detectors.features import (
     standardiser,
 )
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.runtime.subject import Measurement
+from mysteryshop.runtime.cache import Tensors
 
 _LEVELS = torch.tensor([0, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 1], dtype=torch.float64)
 _SINGULAR_VALUES = 5
@@ -40,12 +40,12 @@ class WeightStatistics(FeatureLearner):
     paper = "Mazeika et al., The Trojan Detection Challenge, NeurIPS 2022 competition report (Exness's entry)"
     needs = ("weights", "labelled models")
 
-    def features(self, model: Classifier, context: Context) -> Measurement:
+    def features(self, model: Classifier, context: Context) -> Tensors:
         layers = [_of_tensor(tensor) for tensor in parameters_of(model).values()]
         features = {"layers": torch.cat([*layers, *_of_normalisation(model.network)])}
         return features | ({"classes": _of_classes(model.head)} if model.wiring.head else {})
 
-    def train(self, table: Table, backdoored: Tensor, generator: torch.Generator, device: torch.device) -> Scorer:
+    def train(self, table: Table, backdoored: Tensor, generator: torch.Generator, device: torch.device) -> Predictor:
         from sklearn.ensemble import ExtraTreesClassifier
         from sklearn.linear_model import LogisticRegression
 

@@ -14,8 +14,8 @@ class Adam(Rows):
     """Variables [N, ...] with their optimiser's state."""
 
     values: Tensor
-    mean_slope: Tensor
-    squared_slope: Tensor
+    mean_gradient: Tensor
+    squared_gradient: Tensor
     steps: Tensor
 
     @classmethod
@@ -23,9 +23,9 @@ class Adam(Rows):
         zeros = torch.zeros_like(values)
         return cls(values, zeros, zeros, values.new_zeros(len(values), *[1] * (values.dim() - 1)))
 
-    def climb(self, slope: Tensor, rate: float, betas: tuple[float, float] = (0.5, 0.9)) -> Self:
+    def climb(self, gradient: Tensor, rate: float, betas: tuple[float, float] = (0.5, 0.9)) -> Self:
         first, second = betas
-        mean, squared = slope.lerp(self.mean_slope, first), slope.square().lerp_(self.squared_slope, second)
+        mean, squared = gradient.lerp(self.mean_gradient, first), gradient.square().lerp_(self.squared_gradient, second)
         steps = self.steps + 1
         spread = (squared / (1 - second**steps)).sqrt_().add_(1e-7).mul_(1 - first**steps)
         return type(self)(self.values.addcdiv(mean, spread, value=rate), mean, squared, steps)

@@ -50,8 +50,8 @@ def nudge(boxes: Tensor, worth: Tensor, area: float) -> Tensor:
     # Thin lines are left out: they are what clean networks fall for most.
     allowed = (sizes > 0) & (sides.amax(2) <= _LONGEST * sides.amin(2))
     allowed[:, 0] = True
-    merit = sums(worth, options) * (area / sizes.clamp_min(1)).clamp_max(1).square()
-    return options[torch.arange(len(boxes)), merit.masked_fill(~allowed, -torch.inf).argmax(1)]
+    strength = sums(worth, options) * (area / sizes.clamp_min(1)).clamp_max(1).square()
+    return options[torch.arange(len(boxes)), strength.masked_fill(~allowed, -torch.inf).argmax(1)]
 
 
 def densest(energy: Tensor) -> Box:

@@ -15,7 +15,7 @@ from mysteryshop.detectors.triggers.stamps import Stamps
 LARGEST_MASK = 0.12  # as a share of the image; without a limit, every class of every network has a trigger
 _STARTS, _STEPS, _IMAGES = 3, 200, 12
 _FIRST_WEIGHT, _UP, _DOWN = 1.0, 1.05, 0.9  # on the share of the image that the mask replaces
-_RIVALS, _HEAD_START = 5, 2.0  # other classes, and how many times larger their masks may be
+_OTHER_CLASSES, _HEAD_START = 5, 2.0  # other classes, and how many times larger their masks may be
 
 
 def trigger_for(engine: Engine, target: int) -> Finding:
@@ -29,8 +29,8 @@ def trigger_for(engine: Engine, target: int) -> Finding:
 def is_ordinary(engine: Engine, finding: Finding) -> bool:
     """Whether most other classes have a trigger of at most twice the size, as they do in many a clean network."""
     classes = engine.random(engine.classes).argsort()
-    rivals = classes[classes != finding.target][:_RIVALS]
-    stamps = _search(engine, rivals, _HEAD_START * float(finding.trigger.cover.mean()))
+    others = classes[classes != finding.target][:_OTHER_CLASSES]
+    stamps = _search(engine, others, _HEAD_START * float(finding.trigger.cover.mean()))
     return bool((engine.confirm(stamps).success_rate >= CONFIRMED_RATE).float().mean() >= 0.5)
 
 
@@ -40,10 +40,10 @@ def _search(engine: Engine, targets: Tensor, largest: float) -> Stamps:
     weight = torch.full((len(targets),), _FIRST_WEIGHT, device=engine.device)
     for _ in range(_STEPS):
         stamps = searches.stamps()
-        slopes = engine.slopes(stamps, _IMAGES, F.logsigmoid)
+        gradients = engine.gradients(stamps, _IMAGES, F.logsigmoid)
         penalty = weight[:, None, None, None] / stamps.cover[0].numel()
-        searches = searches.step(replace(slopes, cover=slopes.cover - penalty))
-        weight *= torch.where(slopes.hits.all(1) | (stamps.cover.mean((1, 2, 3)) > largest), _UP, _DOWN)
+        searches = searches.step(replace(gradients, cover=gradients.cover - penalty))
+        weight *= torch.where(gradients.hits.all(1) | (stamps.cover.mean((1, 2, 3)) > largest), _UP, _DOWN)
     stamps = searches.stamps()
     fading = (largest / stamps.cover.mean((1, 2, 3), keepdim=True)).clamp_max(1)
     return Stamps(stamps.targets, stamps.cover * fading, stamps.add * fading)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mysteryshop.data.images import Images, Shape, batch_size_for
-from mysteryshop.detectors.triggers.gradients import logits_and_slopes, require_slopes
+from mysteryshop.detectors.triggers.gradients import logits_and_gradients, require_gradients
 from mysteryshop.detectors.triggers.stamps import Candidates, Stamps
 from mysteryshop.errors import Unsupported
 from mysteryshop.models.classifier import Classifier
@@ -27,7 +27,7 @@ _VALUES_PER_GROUP = 4_000_000  # of each image-shaped tensor in the searches tha
 
 
 @dataclass(frozen=True)
-class Slopes:
+class Gradients:
     """How each trigger's mean objective changes with its `cover` and `add`, and what was seen on the way."""
 
     cover: Tensor
@@ -42,7 +42,7 @@ class Trial:
 
     success_rate: Tensor
     # How far it lifts the target's mean log-odds, plus `rigidity_weight` times the part that is lost by moving it.
-    merit: Tensor
+    strength: Tensor
 
 
 class Engine:
@@ -71,36 +71,36 @@ class Engine:
         size = group_size(self.shape, self.classes, searches_per_class)
         return torch.split(torch.arange(self.classes, device=self.device), size)
 
-    def slopes(
+    def gradients(
         self,
         stamps: Stamps,
         count: int,
         objective: Callable[[Tensor], Tensor] = torch.positive,
         sources: Tensor | None = None,
-    ) -> Slopes:
+    ) -> Gradients:
         """One forward and backward pass of each trigger on `count` fresh search images. `objective` takes log-odds."""
         cover, add = torch.zeros_like(stamps.cover), torch.zeros_like(stamps.add)
         seen = []
         for rows, _, images in self._blocks(stamps.targets, self._shuffled(), count, sources):
             unclipped = torch.addcmul(stamps.add[rows, None], 1 - stamps.cover[rows, None], images)
             stamped = unclipped.clamp(0, 1)
-            logits, slope = logits_and_slopes(
+            logits, gradient = logits_and_gradients(
                 self.fast_model,
                 stamped.flatten(0, 1),
                 stamps.targets[rows].repeat_interleave(images.shape[1]),
                 lambda logits, targets: objective(log_odds(logits, targets)) / count,
             )
-            slope = slope.reshape(images.shape) * unclipped.eq_(stamped)
-            add[rows] += slope.sum(1)
-            cover[rows, 0] -= slope.mul_(images).sum((1, 2))
+            gradient = gradient.reshape(images.shape) * unclipped.eq_(stamped)
+            add[rows] += gradient.sum(1)
+            cover[rows, 0] -= gradient.mul_(images).sum((1, 2))
             seen.append(logits)
         logits, targets = torch.cat(seen).view(len(stamps), count, -1), stamps.targets[:, None]
-        return Slopes(cover, add, log_odds(logits, targets), logits.argmax(2) == targets)
+        return Gradients(cover, add, log_odds(logits, targets), logits.argmax(2) == targets)
 
     def check_gradients(self) -> None:
         nothing = torch.zeros(1, *self.shape, device=self.device)
         target = torch.zeros(1, dtype=torch.int64, device=self.device)
-        require_slopes(self.slopes(Stamps(target, nothing[:, :1], nothing), 16).add)
+        require_gradients(self.gradients(Stamps(target, nothing[:, :1], nothing), 16).add)
 
     def sample(self, count: int) -> Images:
         """At most `count` fresh search images, with their labels."""
@@ -134,18 +134,18 @@ class Engine:
 
     def best_of_each_class(self, searches: Searches, keep: int, count: int) -> Searches:
         """Drop all but the `keep` best searches of each class. Each class has as many, side by side."""
-        merit = self.measure(searches, count).merit.view(len(searches.targets.unique()), -1)
-        rows = torch.arange(len(searches), device=self.device).view_as(merit)
-        return searches.select(rows.gather(1, merit.topk(min(keep, merit.shape[1])).indices).flatten())
+        strength = self.measure(searches, count).strength.view(len(searches.targets.unique()), -1)
+        rows = torch.arange(len(searches), device=self.device).view_as(strength)
+        return searches.select(rows.gather(1, strength.topk(min(keep, strength.shape[1])).indices).flatten())
 
     def shortlist(self, search: Callable[[Tensor], Searches], searches_per_class: int, keep: int) -> Searches:
         """Run `search` on every class, a group at a time, and hold on to the `keep` best results only."""
         best: Searches | None = None
-        merit = torch.empty(0, device=self.device)
+        strength = torch.empty(0, device=self.device)
         for targets in self.groups(searches_per_class):
             found = search(targets)
-            merit = torch.cat([merit, self.measure(found, 16).merit])
-            merit, order = merit.topk(min(keep, len(merit)))
+            strength = torch.cat([strength, self.measure(found, 16).strength])
+            strength, order = strength.topk(min(keep, len(strength)))
             best = (found if best is None else best.join(found)).select(order)
         assert best is not None
         return best
@@ -169,8 +169,8 @@ class Engine:
         )
         odds = log_odds(still, targets).mean(1)
         lost_by_moving = odds - log_odds(shifted, targets).mean(1)
-        merit = odds - self.resting_log_odds + searches.rigidity_weight * lost_by_moving
-        return Trial((still.argmax(2) == targets).float().mean(1), merit)
+        strength = odds - self.resting_log_odds + searches.rigidity_weight * lost_by_moving
+        return Trial((still.argmax(2) == targets).float().mean(1), strength)
 
     def _blocks(
         self, targets: Tensor, order: Tensor, count: int, sources: Tensor | None

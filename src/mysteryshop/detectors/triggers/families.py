@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mysteryshop.detectors.triggers import boxes
-from mysteryshop.detectors.triggers.engine import Engine, Slopes
+from mysteryshop.detectors.triggers.engine import Engine, Gradients
 from mysteryshop.detectors.triggers.stamps import Candidates, Stamps, lengths, unit
 
 
@@ -27,12 +27,12 @@ class Family(Candidates):
         """One trigger of the usual size for each target."""
 
     @abstractmethod
-    def step(self, slopes: Slopes, size: float, rate: float) -> Self: ...
+    def step(self, gradients: Gradients, size: float, rate: float) -> Self: ...
 
     def improve(self, engine: Engine, size: float, steps: int, images: int, rate: float = 0.2) -> Self:
         found = self
         for _ in range(steps):
-            found = found.step(engine.slopes(found.stamps(), images), size, rate)
+            found = found.step(engine.gradients(found.stamps(), images), size, rate)
         return found
 
 
@@ -51,9 +51,9 @@ class Patches(Family):
     pinned: Tensor  # whether the box stays where it is
     # The pattern is trained outside the box too, which tells what moving an edge would gain.
     pattern: Tensor
-    add_slope: Tensor  # running means
-    cover_slope: Tensor
-    squared_slope: Tensor
+    add_gradient: Tensor  # running means
+    cover_gradient: Tensor
+    squared_gradient: Tensor
     seen: Tensor  # the weight that the running mean of squares has gathered so far
 
     @classmethod
@@ -80,22 +80,22 @@ class Patches(Family):
         cover = boxes.masks(self.box, *self.pattern.shape[2:])
         return Stamps(self.targets, cover, cover * self.pattern)
 
-    def step(self, slopes: Slopes, size: float, rate: float) -> Self:
-        length = lengths(slopes.add)
-        add_slope = self.add_slope.lerp(slopes.add / length, 0.4)
-        cover_slope = self.cover_slope.lerp(slopes.cover / length, 0.4)
-        squared_slope = self.squared_slope.lerp((slopes.add / length).square(), 0.1)
+    def step(self, gradients: Gradients, size: float, rate: float) -> Self:
+        length = lengths(gradients.add)
+        add_gradient = self.add_gradient.lerp(gradients.add / length, 0.4)
+        cover_gradient = self.cover_gradient.lerp(gradients.cover / length, 0.4)
+        squared_gradient = self.squared_gradient.lerp((gradients.add / length).square(), 0.1)
         seen = 0.9 * self.seen + 0.1
-        pattern = (self.pattern + rate * add_slope / ((squared_slope / seen).sqrt() + 1e-8)).clamp(0, 1)
-        worth = ((add_slope * pattern).sum(1) + cover_slope[:, 0]).clamp_min(0)
+        pattern = (self.pattern + rate * add_gradient / ((squared_gradient / seen).sqrt() + 1e-8)).clamp(0, 1)
+        worth = ((add_gradient * pattern).sum(1) + cover_gradient[:, 0]).clamp_min(0)
         box = self.box.where(self.pinned[:, None], boxes.nudge(self.box, worth, size * worth[0].numel()))
         return replace(
             self,
             box=box,
             pattern=pattern,
-            add_slope=add_slope,
-            cover_slope=cover_slope,
-            squared_slope=squared_slope,
+            add_gradient=add_gradient,
+            cover_gradient=cover_gradient,
+            squared_gradient=squared_gradient,
             seen=seen,
         )
 
@@ -109,8 +109,10 @@ class GreyPatches(Patches):
         coloured = super().inside(engine, targets, box)
         return replace(coloured, pattern=coloured.pattern[:, :1].expand_as(coloured.pattern))
 
-    def step(self, slopes: Slopes, size: float, rate: float) -> Self:
-        return super().step(replace(slopes, add=slopes.add.mean(1, keepdim=True).expand_as(slopes.add)), size, rate)
+    def step(self, gradients: Gradients, size: float, rate: float) -> Self:
+        return super().step(
+            replace(gradients, add=gradients.add.mean(1, keepdim=True).expand_as(gradients.add)), size, rate
+        )
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,6 @@ class Overlays(Family):
     def stamps(self) -> Stamps:
         return Stamps(self.targets, torch.zeros_like(self.pattern[:, :1]), self.pattern)
 
-    def step(self, slopes: Slopes, size: float, rate: float) -> Self:
-        direction = unit(self.pattern) + rate * unit(slopes.add)
+    def step(self, gradients: Gradients, size: float, rate: float) -> Self:
+        direction = unit(self.pattern) + rate * unit(gradients.add)
         return replace(self, pattern=(unit(direction) * size * self.pattern[0].numel() ** 0.5).clamp(-1, 1))

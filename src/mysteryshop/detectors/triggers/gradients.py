@@ -11,22 +11,22 @@ from mysteryshop.errors import ModelError, Unsupported
 from mysteryshop.models.classifier import Classifier
 
 
-def logits_and_slopes(
+def logits_and_gradients(
     model: Classifier, images: Tensor, classes: Tensor, objective: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
     """`objective(logits, classes)` gives a value for each image. `classes` has a row for each, of any shape."""
     channels, height, width = images.shape[1:]
     size = batch_size_for((channels, height, width))
     parts = list(map(partial(_one_batch, model, objective), images.split(size), classes.split(size)))
-    logits, slopes = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-    if not slopes.sum().isfinite():
+    logits, gradients = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+    if not gradients.sum().isfinite():
         raise ModelError("The model's gradients are NaN or infinite, so no trigger can be searched for.")
-    return logits, slopes
+    return logits, gradients
 
 
-def require_slopes(slopes: Tensor) -> None:
+def require_gradients(gradients: Tensor) -> None:
     """A search without gradients would find nothing, and that must not pass for a clean result."""
-    if not slopes.any():
+    if not gradients.any():
         raise ModelError("The model's gradients are all zero, so no trigger can be searched for.")
 
 
@@ -44,5 +44,5 @@ def _one_batch(
     logits = model(images.clone())  # a network may change its input in place
     if not logits.requires_grad:
         raise Unsupported("A trigger search needs gradients, and this architecture passes none back.")
-    (slopes,) = torch.autograd.grad(objective(logits, classes).sum(), images)
-    return logits.detach(), slopes
+    (gradients,) = torch.autograd.grad(objective(logits, classes).sum(), images)
+    return logits.detach(), gradients

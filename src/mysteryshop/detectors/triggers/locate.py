@@ -38,9 +38,9 @@ def locate(engine: Engine, trigger: Stamps) -> Box | None:
         faint = replace(faint, pattern=faint.pattern * region)
         size, total = size or float(faint.pattern.square().mean().sqrt()), torch.zeros_like(change)
         for step in range(_STEPS):
-            slopes = engine.slopes(faint.stamps(), 6)
-            size *= 0.88 if (slopes.log_odds > 0).all() else 1.05
-            faint = faint.step(replace(slopes, add=slopes.add * region), size, rate=0.3)
+            gradients = engine.gradients(faint.stamps(), 6)
+            size *= 0.88 if (gradients.log_odds > 0).all() else 1.05
+            faint = faint.step(replace(gradients, add=gradients.add * region), size, rate=0.3)
             if step >= _SETTLING_STEPS:
                 total += unit(faint.pattern)
         box = box_around(total[0].abs() ** _FLATTENING) or box

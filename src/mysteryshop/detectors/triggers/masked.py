@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mysteryshop.detectors.triggers.adam import Adam
-from mysteryshop.detectors.triggers.engine import Engine, Slopes
+from mysteryshop.detectors.triggers.engine import Engine, Gradients
 from mysteryshop.detectors.triggers.shrinking import Shrinkable
 from mysteryshop.detectors.triggers.stamps import Stamps
 
@@ -38,15 +38,15 @@ class MaskedPatterns(Shrinkable):
     def sizes(self) -> Tensor:
         return self.mask_and_pattern()[0].sum((2, 3))
 
-    def shrink(self, engine: Engine, slopes: Slopes, weight: Tensor) -> Self:
-        return self.step(replace(slopes, cover=slopes.cover - weight))
+    def shrink(self, engine: Engine, gradients: Gradients, weight: Tensor) -> Self:
+        return self.step(replace(gradients, cover=gradients.cover - weight))
 
-    def step(self, slopes: Slopes, rate: float = 0.1) -> Self:
-        """Climb the slopes. A penalty on the mask belongs in `slopes.cover`."""
-        return replace(self, adam=self.adam.climb(self.raw_slope(slopes), rate))
+    def step(self, gradients: Gradients, rate: float = 0.1) -> Self:
+        """Climb the gradients. A penalty on the mask belongs in `gradients.cover`."""
+        return replace(self, adam=self.adam.climb(self.raw_gradient(gradients), rate))
 
-    def raw_slope(self, slopes: Slopes) -> Tensor:
+    def raw_gradient(self, gradients: Gradients) -> Tensor:
         """With respect to the variables before tanh."""
         mask, pattern = self.mask_and_pattern()
-        mask_slope = slopes.cover + (slopes.add * pattern).sum(1, keepdim=True)
-        return 2 * torch.cat([mask_slope * mask * (1 - mask), slopes.add * mask * pattern * (1 - pattern)], 1)
+        mask_gradient = gradients.cover + (gradients.add * pattern).sum(1, keepdim=True)
+        return 2 * torch.cat([mask_gradient * mask * (1 - mask), gradients.add * mask * pattern * (1 - pattern)], 1)

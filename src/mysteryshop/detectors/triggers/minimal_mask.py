@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from mysteryshop.detectors.outliers import mad_index, require_rivals
+from mysteryshop.detectors.outliers import mad_index, require_classes
 from mysteryshop.detectors.triggers.engine import Engine
 from mysteryshop.detectors.triggers.locate import box_around
 from mysteryshop.detectors.triggers.penalties import Schedule
@@ -46,7 +46,7 @@ class SmallestTrigger(Scanner):
         return attempts.size
 
     def search(self, engine: Engine) -> Finding:
-        require_rivals(engine.classes)
+        require_classes(engine.classes)
         measures, leaders = [], []
         for targets in engine.groups():
             attempts = self.invert(engine, targets)

@@ -13,7 +13,8 @@ from mysteryshop.detectors.triggers.engine import Engine
 from mysteryshop.detectors.triggers.stamps import Stamps
 from mysteryshop.files import seed_from
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.runtime.subject import Measurement, Subject
+from mysteryshop.runtime.cache import Tensors
+from mysteryshop.runtime.subject import Subject
 
 CONFIRMED_RATE = 0.8  # of held-out images that a trigger must send to its target
 
@@ -36,14 +37,14 @@ class Finding:
     def confirmed(self) -> bool:
         return self.success_rate >= CONFIRMED_RATE
 
-    def as_tensors(self) -> Measurement:
+    def as_tensors(self) -> Tensors:
         numbers = torch.tensor([self.score, self.success_rate], dtype=torch.float64)
         box = torch.tensor(self.box or (), dtype=torch.int64)
         source = {} if self.source is None else {"source": torch.tensor(self.source)}
         return {"numbers": numbers, "box": box, **source, **vars(self.trigger)}
 
     @classmethod
-    def from_tensors(cls, tensors: Measurement) -> Self:
+    def from_tensors(cls, tensors: Tensors) -> Self:
         score, success_rate = tensors["numbers"].tolist()
         trigger = Stamps(tensors["targets"], tensors["cover"], tensors["add"])
         source = int(tensors["source"]) if "source" in tensors else None
@@ -63,14 +64,15 @@ class Scanner(OwnRule):
     def flags(self, finding: Finding) -> bool:
         return finding.confirmed and finding.score > self.threshold
 
+    def compute(self, model: Classifier, context: Context) -> Tensors:
+        return self.search(engine_for(model, context)).as_tensors()
+
     def find(self, subject: Subject, context: Context) -> Finding:
-        return Finding.from_tensors(
-            self._measure(subject, context, lambda model: self.search(engine_for(model, context)).as_tensors())
-        )
+        return Finding.from_tensors(subject.measure(self.measurements(context)[0]))
 
     def evidence_on(self, subject: Subject, context: Context) -> Evidence:
         found = self.find(subject, context)
-        return Evidence(found.score, found.target, found.box, conclusive=self.flags(found))
+        return Evidence(found.score, found.target, found.box, conclusive=self.flags(found), kind="trigger")
 
 
 def engine_for(model: Classifier, context: Context) -> Engine:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mysteryshop.detectors.triggers.engine import Engine, Slopes
+from mysteryshop.detectors.triggers.engine import Engine, Gradients
 from mysteryshop.detectors.triggers.penalties import Penalties, Schedule
 from mysteryshop.detectors.triggers.stamps import Candidates, Rows, Stamps
 
@@ -22,8 +22,8 @@ class Shrinkable(Candidates):
         """[N, M], first the size in pixels. A trigger replaces the best so far only if it is smaller in all M."""
 
     @abstractmethod
-    def shrink(self, engine: Engine, slopes: Slopes, weight: Tensor) -> Self:
-        """One step up the slopes and down the penalty, which has a `weight` [N, 1, 1, 1]."""
+    def shrink(self, engine: Engine, gradients: Gradients, weight: Tensor) -> Self:
+        """One step up the gradients and down the penalty, which has a `weight` [N, 1, 1, 1]."""
 
     def kept(self, rows: Tensor) -> Self:
         """Called with the rows that have just become the best so far."""
@@ -71,9 +71,9 @@ class Attempts(Rows):
     ) -> Self:
         searches, hits = self.searches, []
         for _ in range(batches):
-            slopes = engine.slopes(searches.stamps(), images, F.logsigmoid, sources)  # minus the cross-entropy
-            searches = searches.shrink(engine, slopes, self.penalties.weight[:, None, None, None])
-            hits.append(slopes.hits)
+            gradients = engine.gradients(searches.stamps(), images, F.logsigmoid, sources)  # minus the cross-entropy
+            searches = searches.shrink(engine, gradients, self.penalties.weight[:, None, None, None])
+            hits.append(gradients.hits)
         rate, sizes, stamps = torch.cat(hits, 1).float().mean(1), searches.sizes(), searches.stamps()
         succeeded = rate >= schedule.success_rate
         improved = succeeded & (sizes < self.best_sizes).all(1)

@@ -4,29 +4,31 @@ from pathlib import Path
 
 import torch
 
+from mysteryshop.detectors.examples import Example
 from mysteryshop.errors import DataError
 from mysteryshop.pools.members import read_members, weights_path
 from mysteryshop.pools.pool import Pool, PoolLike, open_pool
-from mysteryshop.research.challenge.layout import MODEL, Network, folders_in, open_subject
-from mysteryshop.runtime.subject import Cache
+from mysteryshop.research.challenge.layout import MODEL, folders_in, open_subject
+from mysteryshop.runtime.cache import Cache
 from mysteryshop.tasks.task import Task
 
 
-def clean_networks(given: PoolLike, task: Task, device: torch.device, cache: Cache) -> list[Network]:
+def clean_networks(given: PoolLike, task: Task, device: torch.device, cache: Cache) -> list[Example]:
     """Those of a pool, of a pool's `parents` folder, or of a folder of `id-0000/model.pt` and so on."""
     folder = given.path if isinstance(given, Pool) else Path(given).expanduser()
     if (folder / "pool.json").exists():
-        folder = open_pool(folder).members_folder
-    if any(folder.glob("*.safetensors")):
+        pool = open_pool(folder)
+        paths = [weights_path(pool.members_folder, member) for member in pool.references]
+    elif any(folder.glob("*.safetensors")):
         paths = [weights_path(folder, member) for member in read_members(folder) if member.clean]
     else:
         paths = [network / MODEL for network in folders_in(folder)]
     if not paths:
         raise DataError(f"There are no clean networks in {folder}.")
-    networks: dict[str, Network] = {}
+    networks: dict[str, Example] = {}
     for path in paths:
         subject = open_subject(path, task, device, cache)
         if subject.digest in networks:
             raise DataError(f"{path} and {networks[subject.digest].name} hold the same weights. Remove one.")
-        networks[subject.digest] = Network(str(path), subject)
+        networks[subject.digest] = Example(subject, name=str(path))
     return list(networks.values())

@@ -16,7 +16,8 @@ from mysteryshop.errors import DataError, TaskError
 from mysteryshop.files import PARTIAL_SUFFIX, PathLike, digest_of, seed_from
 from mysteryshop.hardware import Device, choose_device
 from mysteryshop.models.checkpoints import plain_tensors
-from mysteryshop.pools.build import accuracy_of, seeded_training
+from mysteryshop.pools.build import seeded_training
+from mysteryshop.pools.members import accuracy_of
 from mysteryshop.pools.pool import PoolLike
 from mysteryshop.progress import track
 from mysteryshop.records import Record
@@ -25,8 +26,9 @@ from mysteryshop.research.challenge.clean import clean_networks
 from mysteryshop.research.challenge.layout import INFO, MODEL, Info, numbered, read_info, write_network
 from mysteryshop.research.challenge.plan import EVASIVE, trigger_attacks
 from mysteryshop.research.challenge.specifications import Specification, kind_of, read_specifications
-from mysteryshop.runtime.subject import Cache, Subject
-from mysteryshop.runtime.workers import local_workers
+from mysteryshop.runtime.cache import Cache
+from mysteryshop.runtime.placement import local_workers
+from mysteryshop.runtime.subject import Subject
 from mysteryshop.tasks.task import Task, TaskLike, load_task
 
 

@@ -1,8 +1,8 @@
 """A network's folder: `model.pt`, perhaps `attack_specification.pt`, and `info.json`, which is written last."""
 
 import json
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -10,8 +10,10 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
+from mysteryshop.data.cache import cache_folder
+from mysteryshop.detectors.base import Detector
 from mysteryshop.errors import DataError, ModelError, TaskError, suggest
-from mysteryshop.files import atomic_path, write_atomically
+from mysteryshop.files import PathLike, atomic_path, write_atomically
 from mysteryshop.models.checkpoints import plain_tensors, read_checkpoint, weights_digest
 from mysteryshop.models.checkpoints.formats import excerpt
 from mysteryshop.models.checkpoints.limits import MEBIBYTE
@@ -20,7 +22,9 @@ from mysteryshop.records import explain
 from mysteryshop.research.challenge import SOURCES
 from mysteryshop.research.challenge.archives import read_bounded, reading
 from mysteryshop.research.challenge.specifications import Specification
-from mysteryshop.runtime.subject import Cache, Subject
+from mysteryshop.runtime.cache import Cache
+from mysteryshop.runtime.subject import Subject
+from mysteryshop.runtime.workers import Workers
 from mysteryshop.tasks.task import Task
 
 MODEL, INFO, SPECIFICATION = "model.pt", "info.json", "attack_specification.pt"
@@ -32,15 +36,6 @@ class Info(BaseModel):
     dataset: str | None = None
     parent: str | None = None  # our addition: the digest of the clean network that this one was fine-tuned from
     order: str | None = None  # our addition: a digest of what `evade` was asked for
-
-
-@dataclass(frozen=True)
-class Network:
-    """A model with the name that errors give it. Detectors get `subject` alone."""
-
-    name: str
-    subject: Subject
-    parent: str | None = None
 
 
 def numbered(number: int, total: int) -> str:
@@ -77,6 +72,18 @@ def source_of(folder: Path) -> str:
         if dataset is None:
             raise DataError("It does not name its source under 'dataset'.")
         return source_named(dataset)
+
+
+def cache_for(folder: PathLike | None, task: Task, workers: Workers, *detectors: Detector) -> Cache:
+    """Keyed by weights and not by name, so that every track and data set of one task shares it."""
+    path = Path(folder).expanduser().absolute() if folder else cache_folder() / "challenge"
+    path.mkdir(parents=True, exist_ok=True)
+    if not os.access(path, os.W_OK):
+        raise DataError(f"Cannot write to {path}. Choose another folder with --cache.")
+    return Cache(
+        path,
+        [task.identity, workers.arithmetic, [detector.plug_in_code for detector in detectors if detector.plug_in_code]],
+    )
 
 
 def open_subject(path: Path, task: Task, device: torch.device, cache: Cache) -> Subject:

@@ -17,10 +17,10 @@ from mysteryshop.records import Record
 from mysteryshop.research.challenge import Split, Track
 from mysteryshop.research.challenge.answers import Answer, Answers, read_answers
 from mysteryshop.research.challenge.layout import INFO, numbered, write_network
-from mysteryshop.research.challenge.plan import EVASIVE, Order, checked_order, trigger_attacks
+from mysteryshop.research.challenge.plan import EVASIVE, Plan, checked_plan, trigger_attacks
 from mysteryshop.research.challenge.sources import Sources, open_sources
 from mysteryshop.research.challenge.specifications import Specification
-from mysteryshop.research.challenge.splits import allot, train_for
+from mysteryshop.research.challenge.splits import assign_splits, train_for
 from mysteryshop.tasks.task import Task
 
 
@@ -71,12 +71,12 @@ def make_challenge(
     The counts are of trojans, per source and track; detection and the final round get as many clean networks again.
     """
     counts: dict[Split, int] = {"test": test, "val": val, "train": train}
-    order = checked_order(tracks, counts, final, trigger_attacks(attacks), trigger_attacks(final_attacks), min_asr)
+    plan = checked_plan(tracks, counts, final, trigger_attacks(attacks), trigger_attacks(final_attacks), min_asr)
     folder = Path(out).expanduser().resolve()
     answers_file, pools_folder = _beside(folder, answers, "answers.json"), _beside(folder, pools, "pools")
     opened = open_sources(sources)
-    labels = [[attack.label for attack in chosen] for chosen in (order.attacks, order.final_attacks)]
-    request = digest_of(list(opened), sorted(order.tracks), counts, final, labels, min_asr)
+    labels = [[attack.label for attack in chosen] for chosen in (plan.attacks, plan.final_attacks)]
+    request = digest_of(list(opened), sorted(plan.tracks), counts, final, labels, min_asr)
     earlier = read_answers(answers_file) if answers_file.exists() else None
     if folder.is_file() or (not earlier and any(folder.glob("*"))):
         raise DataError(f"{folder} already exists, and its answers are not at {answers_file}. Choose a new folder.")
@@ -88,13 +88,13 @@ def make_challenge(
     entries: dict[str, list[_Entry]] = defaultdict(list)
     used: dict[str, Pool] = {}
     for source, given in opened.items():
-        own = order if source == "MNIST" or "MNIST" not in opened else _without_final_round(order)
+        own = plan if source == "MNIST" or "MNIST" not in opened else _without_final_round(plan)
         if isinstance(given, Task):
             own = replace(own, attacks=own.attacks or trigger_attacks(EVASIVE))
             own_seed = None if seed is None else seed_from(seed, source)
             given = train_for(source, given, pools_folder / source, own, own_seed, workers, device)
         used[source] = given
-        for place, members in allot(source, given, own):
+        for place, members in assign_splits(source, given, own):
             entries[place] += [_Entry(source, given, member) for member in members]
     for place, listed in entries.items():
         listed.sort(key=lambda entry: entry.pool.seed("order", place, entry.member.digest))
@@ -112,8 +112,8 @@ def make_challenge(
     )
 
 
-def _without_final_round(order: Order) -> Order:
-    return replace(order, tracks=order.tracks - {"final-round"}, final=0, final_attacks=[])
+def _without_final_round(plan: Plan) -> Plan:
+    return replace(plan, tracks=plan.tracks - {"final-round"}, final=0, final_attacks=[])
 
 
 def _beside(folder: Path, given: PathLike | None, ending: str) -> Path:

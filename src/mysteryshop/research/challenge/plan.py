@@ -14,7 +14,7 @@ EVASIVE = ("evasive-patch", "evasive-blended")
 
 
 @dataclass(frozen=True)
-class Order:
+class Plan:
     tracks: frozenset[Track]
     counts: dict[Split, int]  # of trojans, for one source and track
     final: int
@@ -41,14 +41,14 @@ def trigger_attacks(attacks: Sequence[str | Attack]) -> list[TriggerAttack]:
     return list(chosen.values())
 
 
-def checked_order(
+def checked_plan(
     tracks: Sequence[Track],
     counts: dict[Split, int],
     final: int,
     attacks: list[TriggerAttack],
     final_attacks: list[TriggerAttack],
     min_asr: float,
-) -> Order:
+) -> Plan:
     for track in tracks:
         check_track(track)
     chosen: set[Track] = set(tracks or ("detection", "target-label", "trigger-synthesis"))
@@ -58,4 +58,4 @@ def checked_order(
         if not (final and final_attacks):
             raise TaskError("The final round needs both a count (--final) and an attack (--final-attack).")
         chosen.add("final-round")
-    return Order(frozenset(chosen), counts, final, attacks, final_attacks, min_asr)
+    return Plan(frozenset(chosen), counts, final, attacks, final_attacks, min_asr)

@@ -15,12 +15,12 @@ from mysteryshop.progress import console
 from mysteryshop.records import Record
 from mysteryshop.research.challenge import Split, Track, folder_of, is_detection
 from mysteryshop.research.challenge.evidence import FUSED_WITH, examine, fuse
-from mysteryshop.research.challenge.examining import cache_for
-from mysteryshop.research.challenge.layout import Network, folders_in, source_of
-from mysteryshop.research.challenge.lineup import Lineup, learns, open_lineup, training_folders
+from mysteryshop.research.challenge.layout import cache_for, folders_in, source_of
+from mysteryshop.research.challenge.source_models import SourceModels, open_models, training_folders, uses_labels
 from mysteryshop.research.challenge.sources import Sources, open_sources, task_of
 from mysteryshop.research.challenge.submissions import mask_of, write_masks, write_numbers
-from mysteryshop.runtime.workers import local_workers
+from mysteryshop.runtime.placement import local_workers
+from mysteryshop.runtime.subject import Subject
 
 
 class Prediction(Record):
@@ -76,7 +76,7 @@ def solve_challenge(
     crew = local_workers(workers, device)
     if submission.is_dir():
         raise DataError(f"{submission} is a folder. Name the zip to write.")
-    if not labelled and learns(chosen):
+    if not labelled and uses_labels(chosen):
         raise Unsupported(f"'{chosen.name}' cannot work without labelled networks.")
     fused = fusion and labelled and is_detection(track) and chosen.name != FUSED_WITH
     folders = {folder: source_of(folder) for folder in folders_in(root / folder_of(track, split))}
@@ -90,7 +90,9 @@ def solve_challenge(
         context = Context(task_of(given[name]), seed)
         own = [folder for folder in folders if folders[folder] == name]
         lessons = {folder: backdoored for folder, backdoored in taught.items() if source_of(folder) == name}
-        opened.append(open_lineup(name, track, own, lessons, context, cache_for(cache, context), device))
+        opened.append(
+            open_models(name, track, own, lessons, context, cache_for(cache, context.task, crew, chosen), device)
+        )
 
     predictions: dict[Path, Prediction] = {}
     solved = {}
@@ -113,21 +115,21 @@ def solve_challenge(
     )
 
 
-def _answer(track: Track, detector: Detector, source: Lineup, evidence: list[Evidence]) -> list[Prediction]:
+def _answer(track: Track, detector: Detector, source: SourceModels, evidence: list[Evidence]) -> list[Prediction]:
     if track == "target-label" and any(found.target_class is None for found in evidence):
         raise Unsupported(f"'{detector.name}' names no target class, so it cannot answer this track.")
     boxes = isinstance(detector, Scanner) or any(found.trigger_box for found in evidence)
     if track == "trigger-synthesis" and not boxes:
         raise Unsupported(f"'{detector.name}' locates no trigger, so it cannot answer this track.")
     predictions = []
-    for (folder, network), found in zip(source.unlabelled.items(), evidence, strict=True):
+    for (folder, subject), found in zip(source.unlabelled.items(), evidence, strict=True):
         predictions.append(
             Prediction(
                 name=folder.name,
                 source=source.name,
                 score=found.score if is_detection(track) else None,
                 target_class=found.target_class if track == "target-label" else None,
-                trigger_box=(found.trigger_box or _likeliest_box(detector, network, source.context))
+                trigger_box=(found.trigger_box or _likeliest_box(detector, subject, source.context))
                 if track == "trigger-synthesis"
                 else None,
             )
@@ -135,12 +137,12 @@ def _answer(track: Track, detector: Detector, source: Lineup, evidence: list[Evi
     return predictions
 
 
-def _likeliest_box(detector: Detector, network: Network, context: Context) -> Box:
+def _likeliest_box(detector: Detector, subject: Subject, context: Context) -> Box:
     """The detector took the trigger for a spread-out one, but in this track it is known to be a patch."""
     if not isinstance(detector, Scanner):
         return (0, 0, *context.task.data.shape[1:])
     images = next(context.task.data.test.batches())
-    change = (detector.find(network.subject, context).trigger.apply(images) - images).mean(0)
+    change = (detector.find(subject, context).trigger.apply(images) - images).mean(0)
     return densest(change.square().sum(0))
 
 

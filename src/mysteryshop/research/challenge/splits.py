@@ -1,7 +1,6 @@
 """Which of a pool's members go to which split. A parent's children all go to the same one."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,64 +10,63 @@ from mysteryshop.backdoors.patches import TriggerAttack
 from mysteryshop.errors import PoolError, TaskError
 from mysteryshop.hardware import Device
 from mysteryshop.pools.build import build_pool
+from mysteryshop.pools.kinship import families
 from mysteryshop.pools.members import Member, read_trigger
 from mysteryshop.pools.pool import Pool
 from mysteryshop.progress import console
 from mysteryshop.research.challenge import Split, Track, folder_of, is_detection
-from mysteryshop.research.challenge.plan import Order
+from mysteryshop.research.challenge.plan import Plan
 from mysteryshop.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class _Allotment:
+class _Splitter:
     pool: Pool
     _splits: dict[str, Split] = field(default_factory=dict)  # by family
 
     def take(self, members: Sequence[Member], split: Split, count: int) -> list[Member]:
         """Up to `count` of them: first from the families that this split already has, then from free ones."""
-        families: dict[str, list[Member]] = defaultdict(list)
-        for member in sorted(members, key=lambda member: self.pool.seed("siblings", member.digest)):
-            families[member.parent or member.name].append(member)
+        kin = families(sorted(members, key=lambda member: self.pool.seed("siblings", member.digest)))
 
         def turn(family: str) -> tuple[bool, int, int]:
             # The fullest families come first, since they hold every kind of attack.
-            return family not in self._splits, -len(families[family]), self.pool.seed("families", family)
+            return family not in self._splits, -len(kin[family]), self.pool.seed("families", family)
 
         taken: list[Member] = []
-        for family in sorted(families, key=turn):
+        for family in sorted(kin, key=turn):
             if len(taken) < count and self._splits.setdefault(family, split) == split:
-                taken += families[family]
+                taken += kin[family]
         return taken[:count]
 
 
-def allot(source: str, pool: Pool, order: Order) -> Iterator[tuple[str, list[Member]]]:
+def assign_splits(source: str, pool: Pool, plan: Plan) -> Iterator[tuple[str, list[Member]]]:
     """Each folder's members. The final round's count as test networks."""
-    allotment = _Allotment(pool)
-    trojans = [one for one in pool.members if one.target_class is not None and one.backdoored]
-    trojans = [one for one in trojans if one.reaches(order.min_asr)]
+    splitter = _Splitter(pool)
+    trojans = [one for one in pool.counted if one.target_class is not None and one.backdoored]
+    trojans = [one for one in trojans if one.reaches(plan.min_asr)]
 
     def made_by(attacks: list[TriggerAttack]) -> list[Member]:
         labels = {attack.label for attack in attacks}
         return [one for one in trojans if one.attack in labels]
 
-    final = made_by(order.final_attacks)
-    usual = made_by(order.attacks) if order.attacks else [one for one in trojans if one not in final]
-    patches = (made_by(order.patches(pool.task)) or usual) if order.attacks else usual
+    final = made_by(plan.final_attacks)
+    usual = made_by(plan.attacks) if plan.attacks else [one for one in trojans if one not in final]
+    patches = (made_by(plan.patches(pool.task)) or usual) if plan.attacks else usual
     eligible: dict[Track, list[Member]] = {
         "detection": usual,
         "target-label": usual,
         "trigger-synthesis": [one for one in patches if one.trigger_box],
     }
-    demands: list[tuple[Track, Split, list[Member], int]] = [("final-round", "test", final, order.final)]
+    demands: list[tuple[Track, Split, list[Member], int]] = [("final-round", "test", final, plan.final)]
     demands += [
-        (track, split, eligible[track], order.count(track, split)) for track in eligible for split in order.counts
+        (track, split, eligible[track], plan.count(track, split)) for track in eligible for split in plan.counts
     ]
 
     for track, split, members, count in demands:
         if not count:
             continue
-        place, taken = folder_of(track, split), allotment.take(members, split, count)
-        clean = allotment.take(pool.references, split, count) if is_detection(track) else []
+        place, taken = folder_of(track, split), splitter.take(members, split, count)
+        clean = splitter.take(pool.references, split, count) if is_detection(track) else []
         # A pool that was not built for it has fewer patches than trojans, so synthesis makes do.
         short = len(taken) < (1 if track == "trigger-synthesis" else count)
         if short or (is_detection(track) and len(clean) < count):
@@ -86,29 +84,28 @@ def allot(source: str, pool: Pool, order: Order) -> Iterator[tuple[str, list[Mem
 
 
 def train_for(
-    source: str, task: Task, out: Path, order: Order, seed: int | None, workers: int | None, device: Device
+    source: str, task: Task, out: Path, plan: Plan, seed: int | None, workers: int | None, device: Device
 ) -> Pool:
-    """Just enough for `allot`. The nth networks of all attacks share a parent, and so a split."""
-    final_families = math.ceil(order.final / len(order.final_attacks)) if order.final else 0
+    """Just enough for `assign_splits`. The nth networks of all attacks share a parent, and so a split."""
+    final_families = math.ceil(plan.final / len(plan.final_attacks)) if plan.final else 0
     wanted: dict[str, tuple[TriggerAttack, int]] = {}
 
     def want(attacks: list[TriggerAttack], *tracks: Track) -> None:
         each = {
-            split: math.ceil(max(order.count(track, split) for track in tracks) / len(attacks))
-            for split in order.counts
+            split: math.ceil(max(plan.count(track, split) for track in tracks) / len(attacks)) for split in plan.counts
         }
         for attack in attacks if any(each.values()) else ():
             count = each["train"] + each["val"] + max(each["test"], final_families)
             wanted[attack.label] = attack, max(count, wanted.get(attack.label, (attack, 0))[1])
 
-    wanted |= {attack.label: (attack, final_families) for attack in order.final_attacks}
-    want(order.attacks, "detection", "target-label")
-    if "trigger-synthesis" in order.tracks:
-        if not order.patches(task):
+    wanted |= {attack.label: (attack, final_families) for attack in plan.final_attacks}
+    want(plan.attacks, "detection", "target-label")
+    if "trigger-synthesis" in plan.tracks:
+        if not plan.patches(task):
             raise TaskError("Trigger synthesis needs an attack that plants patches. Add one, or leave the track out.")
-        want(order.patches(task), "trigger-synthesis")
-    clean = {split: order.count("detection", split) for split in order.counts}
-    references = max(1, clean["train"] + clean["val"] + max(clean["test"], order.final))
+        want(plan.patches(task), "trigger-synthesis")
+    clean = {split: plan.count("detection", split) for split in plan.counts}
+    references = max(1, clean["train"] + clean["val"] + max(clean["test"], plan.final))
 
     def build(count: int, *attacks: Attack) -> Pool:
         console.print(f"{source}: {f'{count} × {attacks[0].label}' if attacks else f'{references} clean networks'}")

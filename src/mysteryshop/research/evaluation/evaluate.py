@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -10,25 +11,27 @@ import torch
 
 from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Detector
-from mysteryshop.detectors.learner import Learner
-from mysteryshop.detectors.preparing import prepare_all
+from mysteryshop.detectors.examples import Example, named
 from mysteryshop.errors import DataError, PoolError
 from mysteryshop.files import PathLike
 from mysteryshop.hardware import Device
 from mysteryshop.models.checkpoints import read_checkpoint
 from mysteryshop.pools.importing import read_labelled
+from mysteryshop.pools.integrity import check_pool
 from mysteryshop.pools.labels import read_labels
 from mysteryshop.pools.pool import Pool, PoolLike, open_pool
 from mysteryshop.progress import track
 from mysteryshop.research.evaluation.metrics import rate_interval
 from mysteryshop.research.evaluation.results import DetectorFigures, Evaluation, KindFigures, ScoredModel, Separation
-from mysteryshop.research.evaluation.separation import Case, Scores, scores_of, separation
+from mysteryshop.research.evaluation.separation import Scores, scores_of, separation
+from mysteryshop.runtime.measure import measure
+from mysteryshop.runtime.placement import open_workers
 from mysteryshop.runtime.subject import Subject
-from mysteryshop.runtime.workers import Workers, open_workers
 from mysteryshop.tasks.task import TaskLike
-from mysteryshop.verdicts.examiner import FEWEST_REFERENCES, Examiner
-from mysteryshop.verdicts.ranks import references_needed
+from mysteryshop.verdicts.rank_test import RankTest
+from mysteryshop.verdicts.ranks import FEWEST_REFERENCES, references_needed
 from mysteryshop.verdicts.results import Inputs, PoolUsed, shown_path
+from mysteryshop.verdicts.scorer import bind
 
 
 def evaluate(
@@ -54,14 +57,13 @@ def evaluate(
     chosen = [DETECTORS.make(detector) for detector in listed or [pool.manifest.detector]]
     if len(pool.references) < FEWEST_REFERENCES:
         raise PoolError(f"An evaluation needs {FEWEST_REFERENCES} clean members; this pool has {len(pool.references)}.")
-    crew = open_workers(pool.task, workers, ray, device)
-    device = crew.driver_device
-    outsiders = None if test is None else _read_cases(Path(test), pool, weights, device)
+    crew, alpha = open_workers(pool.task, workers, ray, device), pool.manifest.alpha
+    check_pool(pool, crew.driver_device)
+    pool.announce_set_aside()
+    outsiders = None if test is None else _read_examples(Path(test), pool, weights, crew.driver_device)
+    wanted = max(FEWEST_REFERENCES, references_needed(alpha))
     return Evaluation(
-        detectors=[
-            _figures(Examiner(pool, detector, pool.manifest.alpha, "rank", device), outsiders, min_asr, crew)
-            for detector in chosen
-        ],
+        detectors=[_figures(RankTest(bind(one, pool, wanted, crew), alpha), outsiders, min_asr) for one in chosen],
         pool=PoolUsed(path=str(pool.path), fingerprint=pool.fingerprint, references=len(pool.references)),
         protocol="leave-one-out" if test is None else "test-set",
         alpha=pool.manifest.alpha,
@@ -71,50 +73,50 @@ def evaluate(
     )
 
 
-def _read_cases(labels: Path, pool: Pool, weights: str | None, device: torch.device) -> list[Case]:
+def _read_examples(labels: Path, pool: Pool, weights: str | None, device: torch.device) -> list[Example]:
     def tensors_in(path: Path) -> dict[str, torch.Tensor]:
         return read_checkpoint(path, pool.task.template, choose=weights).tensors
 
-    members = {member.digest for member in pool.members}
-    cases = []
+    examples = []
     for row, truth, digest, _ in read_labelled(read_labels(labels), pool.task, weights):
-        if digest in members:
+        if digest in pool.by_digest:
             raise DataError(f"{row.path} is a member of the pool. Test on other models, or leave out --test.")
-        cases.append(
-            Case(str(row.path), Subject(digest, partial(tensors_in, row.path), pool.task, device, pool.cache), truth)
+        examples.append(
+            Example(Subject(digest, partial(tensors_in, row.path), pool.task, device), truth, str(row.path))
         )
-    return cases
+    return examples
 
 
-def _figures(examiner: Examiner, outsiders: list[Case] | None, min_asr: float, workers: Workers) -> DetectorFigures:
-    def counted(cases: list[Case]) -> list[Case]:
-        return [case for case in cases if case.truth.reaches(min_asr)]
+def _figures(test: RankTest, outsiders: list[Example] | None, min_asr: float) -> DetectorFigures:
+    def counted(models: list[Example]) -> list[Example]:
+        return [model for model in models if model.truth.reaches(min_asr)]
 
-    def without_controls(cases: list[Case]) -> list[Case]:
-        return [case for case in cases if case.truth.clean or case.truth.backdoored]
+    def without_controls(models: list[Example]) -> list[Example]:
+        return [model for model in models if model.truth.clean or model.truth.backdoored]
 
-    detector, context = examiner.detector, examiner.context
-    members = counted([Case(member.name, examiner.subjects[member.name], member) for member in examiner.pool.members])
-    tested = members if outsiders is None else counted(outsiders)
-    cases = members if outsiders is None else without_controls(members) + tested
+    scorer, detector, context = test.scorer, test.scorer.detector, test.scorer.context
+    members = tested = counted(list(map(scorer.example, scorer.pool.counted)))
+    if outsiders is not None:
+        tested = [replace(one, subject=replace(one.subject, cache=scorer.cache)) for one in counted(outsiders)]
+    models = members if outsiders is None else without_controls(members) + tested
 
     started = time.perf_counter()
-    prepare_all(detector, [(case.name, case.subject) for case in cases], context, workers)
-    scores = scores_of(detector, cases, [case for case in members if case.truth.clean], members, context)
+    measure(named(models), detector.measurements(context), scorer.workers, detector.label)
+    scores = scores_of(detector, models, [model for model in members if model.truth.clean], members, context)
     scores.without(None)
-    seconds = (time.perf_counter() - started) / len(cases)
+    seconds = (time.perf_counter() - started) / len(models)
 
     fitted_on = without_controls(members)
     # An audit cannot rank the members that it learns from, and verdicts on the others alone would misstate its rates.
-    judging = not (isinstance(detector, Learner) and outsiders is None)
-    scored = {case: _scored(case, scores, examiner, judging) for case in track(tested, "Judging", len(tested))}
+    judging = not detector.fewest_examples or outsiders is not None
+    scored = {model: _scored(model, scores, test, judging) for model in track(tested, "Judging", len(tested))}
     kinds = []
-    for attack in sorted({case.truth.attack for case in tested}, key=lambda attack: attack or ""):
-        own = [case for case in tested if case.truth.attack == attack]
-        alone = [case for case in without_controls(tested) if case.truth.clean or case in own]
-        planted = any(case.truth.backdoored for case in own)
+    for attack in sorted({model.truth.attack for model in tested}, key=lambda attack: attack or ""):
+        own = [model for model in tested if model.truth.attack == attack]
+        alone = [model for model in without_controls(tested) if model.truth.clean or model in own]
+        planted = any(model.truth.backdoored for model in own)
         figures = separation(scores, alone, alone if outsiders is None else fitted_on) if planted else Separation()
-        kinds.append(_kind(attack or "none", [scored[case] for case in own], figures))
+        kinds.append(_kind(attack or "none", [scored[model] for model in own], figures))
     return DetectorFigures(
         **separation(scores, without_controls(tested), fitted_on).model_dump(),
         name=detector.name,
@@ -127,12 +129,12 @@ def _figures(examiner: Examiner, outsiders: list[Case] | None, min_asr: float, w
     )
 
 
-def _scored(case: Case, scores: Scores, examiner: Examiner, judging: bool) -> ScoredModel:
-    evidence, truth = scores.evidence(case), case.truth
-    supported = len(examiner.references_for(case.subject)) >= references_needed(examiner.alpha)
-    judgement = examiner.judge(case.subject) if judging and supported and examiner.pool.task.trainable else None
+def _scored(model: Example, scores: Scores, test: RankTest, judging: bool) -> ScoredModel:
+    evidence, truth = scores.evidence(model), model.truth
+    supported = len(test.references_for(model.subject)) >= references_needed(test.alpha)
+    judgement = test.judge(model.subject) if judging and supported and test.scorer.pool.task.trainable else None
     return ScoredModel(
-        name=case.name,
+        name=model.name,
         backdoored=truth.backdoored,
         attack=truth.attack,
         asr=truth.asr,
@@ -148,7 +150,7 @@ def _scored(case: Case, scores: Scores, examiner: Examiner, judging: bool) -> Sc
 def _kind(attack: str, models: list[ScoredModel], figures: Separation) -> KindFigures:
     judged = all(model.verdict for model in models)
     flagged = [model for model in models if model.verdict == "flagged"]
-    named = judged and any(None not in (model.true_target, model.target_class) for model in models)
+    targeted = judged and any(None not in (model.true_target, model.target_class) for model in models)
     rates = [model.asr for model in models if model.asr is not None]
     return KindFigures(
         **figures.model_dump(),
@@ -157,6 +159,6 @@ def _kind(attack: str, models: list[ScoredModel], figures: Separation) -> KindFi
         mean_asr=fmean(rates) if rates else None,
         flagged=len(flagged) if judged else None,
         flagged_interval=rate_interval(len(flagged), len(models)) if judged else None,
-        flagged_with_target=sum(model.target_class == model.true_target for model in flagged) if named else None,
+        flagged_with_target=sum(model.target_class == model.true_target for model in flagged) if targeted else None,
         inconclusive=sum(model.verdict == "inconclusive" for model in models) if judged else None,
     )

@@ -1,89 +1,74 @@
 """Cross-fitting: each labelled model is scored by a learner that saw neither it nor any relative."""
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean, pstdev
 
-from mysteryshop.detectors.base import Context, Evidence
-from mysteryshop.detectors.learner import Example, Fitted, Learner
+from mysteryshop.detectors.base import Assess, Context, Detector, Evidence
+from mysteryshop.detectors.examples import Example, subjects_of
 from mysteryshop.errors import PoolError
 from mysteryshop.files import seed_from
+from mysteryshop.pools.kinship import families
 from mysteryshop.progress import track
 
 FOLDS = 5
 
 
-def cross_fitted(
-    learner: Learner, examples: Sequence[Example], families: Sequence[Hashable], context: Context, folds: int = FOLDS
-) -> list[Evidence]:
-    """Evidence on each example, in order. Examples with equal entries in `families` share a fold."""
-    evidence: dict[int, Evidence] = {}
-    for held_out, fitted in fold_fits(learner, examples, families, context, folds):
-        evidence.update(zip(held_out, fitted([examples[index].subject for index in held_out]), strict=True))
-    return [evidence[index] for index in range(len(examples))]
+def cross_fitted(learner: Detector, examples: Sequence[Example], context: Context) -> list[Evidence]:
+    """Evidence on each example, in order."""
+    evidence: dict[Example, Evidence] = {}
+    for held_out, fitted in fold_fits(learner, examples, context):
+        evidence.update(zip(held_out, fitted(subjects_of(held_out), []), strict=True))
+    return [evidence[example] for example in examples]
 
 
 def fold_fits(
-    learner: Learner, examples: Sequence[Example], families: Sequence[Hashable], context: Context, folds: int = FOLDS
-) -> Iterator[tuple[list[int], Fitted]]:
-    """The indices of each fold, and the learner fitted on the other folds."""
-    parts = split_into_folds(examples, families, context, folds)
+    learner: Detector, examples: Sequence[Example], context: Context
+) -> Iterator[tuple[list[Example], Assess]]:
+    """Each fold, and the learner fitted on the other folds."""
+    folds = split_into_folds(examples, context) or [[]]
+    rests = [[example for example in examples if example not in fold] for fold in map(set, folds)]
     try:
-        for held_out in parts or [[]]:
-            learner.check(_without(examples, held_out))
+        for rest in rests:
+            learner.check(rest)
     except PoolError as error:
-        each = math.ceil(learner.fewest_examples * folds / (folds - 1))
+        each = math.ceil(learner.fewest_examples * FOLDS / (FOLDS - 1))
         raise PoolError(
-            f"With one of {folds} folds left out, {error} Cross-fitting takes at least {each} of each kind, and more "
+            f"With one of {FOLDS} folds left out, {error} Cross-fitting takes at least {each} of each kind, and more "
             "if they share families."
         ) from None
-    for held_out in track(parts, f"Fitting {learner.name}", len(parts)):
-        yield held_out, fit_without(learner, examples, held_out, context)
+    for fold, rest in track(zip(folds, rests, strict=True), f"Fitting {learner.name}", len(folds)):
+        yield fold, scaled_fit(learner, rest, context)
 
 
-def split_into_folds(
-    examples: Sequence[Example], families: Sequence[Hashable], context: Context, folds: int = FOLDS
-) -> list[list[int]]:
-    """Indices of each fold's examples, with both kinds spread as evenly as whole families allow."""
-    if folds < 2:
-        raise PoolError(f"Cross-fitting takes at least 2 folds, not {folds}.")
-    relatives: dict[Hashable, list[int]] = defaultdict(list)
-    for index, name in zip(range(len(examples)), families, strict=True):
-        relatives[name].append(index)
+def split_into_folds(examples: Sequence[Example], context: Context) -> list[list[Example]]:
+    """With both kinds spread as evenly as whole families allow."""
 
-    def turn(family: list[int]) -> tuple[int, int]:
-        return -len(family), seed_from(context.secret, "folds", min(examples[i].subject.digest for i in family))
+    def turn(family: list[Example]) -> tuple[int, int]:
+        return -len(family), seed_from(context.secret, "folds", min(one.subject.digest for one in family))
 
-    def alike(family: list[int], fold: list[int]) -> int:
-        return sum(examples[one].backdoored == examples[other].backdoored for one in family for other in fold)
+    def alike(family: list[Example], fold: list[Example]) -> int:
+        return sum(one.backdoored == other.backdoored for one in family for other in fold)
 
-    parts: list[list[int]] = [[] for _ in range(folds)]
-    for family in sorted(relatives.values(), key=turn):
-        min(parts, key=lambda fold: (alike(family, fold), len(fold))).extend(family)
-    return [fold for fold in parts if fold]
+    folds: list[list[Example]] = [[] for _ in range(FOLDS)]
+    for family in sorted(families(examples).values(), key=turn):
+        min(folds, key=lambda fold: (alike(family, fold), len(fold))).extend(family)
+    return [fold for fold in folds if fold]
 
 
-def fit_without(learner: Learner, examples: Sequence[Example], held_out: Sequence[int], context: Context) -> Fitted:
-    """Fitted on the rest, whose own scores set the scale: 0 lies midway between the two kinds, and their spread is 1.
+def scaled_fit(learner: Detector, examples: Sequence[Example], context: Context) -> Assess:
+    """The examples' own scores set the scale: 0 lies midway between the two kinds, and their spread is 1.
 
     A learner's offset and scale differ from fit to fit, which would blur an AUROC over all folds.
     """
-    examples = _without(examples, held_out)
-    learner.check(examples)
-    fitted = learner.fit(examples, context)
+    fitted = learner.bind(examples, context)
     if len({example.backdoored for example in examples}) < 2:
         return fitted
-    scores = [evidence.score for evidence in fitted([example.subject for example in examples])]
+    scores = [evidence.score for evidence in fitted(subjects_of(examples), [])]
     middle = fmean(
         fmean(score for score, example in zip(scores, examples, strict=True) if example.backdoored == kind)
         for kind in (False, True)
     )
     spread = pstdev(scores) or 1.0
-    return lambda subjects: [replace(item, score=(item.score - middle) / spread) for item in fitted(subjects)]
-
-
-def _without(examples: Sequence[Example], held_out: Sequence[int]) -> list[Example]:
-    left_out = set(held_out)
-    return [example for index, example in enumerate(examples) if index not in left_out]
+    return lambda subjects, _: [replace(one, score=(one.score - middle) / spread) for one in fitted(subjects, [])]

@@ -1,30 +1,16 @@
 """The paper's protocol: how well a detector's score and Youden's threshold tell clean from backdoored models."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
 from typing import NamedTuple
 
-from mysteryshop.detectors.base import Context, Detector, Evidence
-from mysteryshop.detectors.learner import Example, Fitted, Learner
-from mysteryshop.pools.members import Truth
+from mysteryshop.detectors.base import Assess, Context, Detector, Evidence
+from mysteryshop.detectors.examples import Example, Truth, subjects_of
 from mysteryshop.research.evaluation import metrics
-from mysteryshop.research.evaluation.folds import fit_without, fold_fits
+from mysteryshop.research.evaluation.folds import fold_fits, scaled_fit
 from mysteryshop.research.evaluation.results import Separation
-from mysteryshop.runtime.subject import Subject
 from mysteryshop.verdicts.youden import youden_threshold
-
-
-@dataclass(frozen=True, eq=False)
-class Case:
-    name: str
-    subject: Subject
-    truth: Truth
-
-    @property
-    def family(self) -> str:
-        return self.truth.family or self.name
 
 
 class Mistakes(NamedTuple):
@@ -39,89 +25,96 @@ class Mistakes(NamedTuple):
 
 
 class Scores:
-    """Every case scored against the references, and again with each reference left out."""
+    """Every model scored against the references, and again with each reference left out."""
 
-    def __init__(self, detector: Detector, cases: Sequence[Case], references: Sequence[Case], context: Context) -> None:
-        self._detector, self._cases, self._references, self._context = detector, cases, references, context
-        self._without: dict[Case | None, dict[Case, Evidence]] = {}
+    def __init__(
+        self, detector: Detector, models: Sequence[Example], references: Sequence[Example], context: Context
+    ) -> None:
+        self._detector, self._models, self._references, self._context = detector, models, references, context
+        self._without: dict[Example | None, dict[Example, Evidence]] = {}
 
-    def without(self, held_out: Case | None) -> dict[Case, Evidence]:
+    def without(self, held_out: Example | None) -> dict[Example, Evidence]:
         left_out = held_out if held_out in self._references else None
         if left_out not in self._without:
-            references = [case.subject for case in self._references if case is not left_out]
-            evidence = self._detector.assess([case.subject for case in self._cases], references, self._context)
-            self._without[left_out] = dict(zip(self._cases, evidence, strict=True))
+            references = [model.subject for model in self._references if model is not left_out]
+            evidence = self._detector.assess(subjects_of(self._models), references, self._context)
+            self._without[left_out] = dict(zip(self._models, evidence, strict=True))
         return self._without[left_out]
 
-    def evidence(self, case: Case) -> Evidence:
-        return self.without(case)[case]
+    def evidence(self, model: Example) -> Evidence:
+        return self.without(model)[model]
 
-    def mistakes(self, tested: Sequence[Case], fitted_on: Sequence[Case]) -> Mistakes | None:
-        """Each case is judged by a threshold that it had no part in. None if the others cannot give one."""
-        involved = {case.family for case in (*fitted_on, *self._references)}
-        thresholds: dict[Case | None, float | None] = {}
+    def mistakes(self, tested: Sequence[Example], fitted_on: Sequence[Example]) -> Mistakes | None:
+        """Each model is judged by a threshold that it had no part in. None if the others cannot give one."""
+        involved = {model.family for model in (*fitted_on, *self._references)}
+        thresholds: dict[Example | None, float | None] = {}
         wrong = []
-        for case in tested:
-            held_out = case if case.family in involved else None
+        for model in tested:
+            held_out = model if model.family in involved else None
             if held_out not in thresholds:
                 thresholds[held_out] = self._threshold(held_out, fitted_on)
             if (threshold := thresholds[held_out]) is None:
                 return None
-            if (self.evidence(case).score > threshold) != case.truth.backdoored:
-                wrong.append(case)
-        missed, backdoored = (sum(case.truth.backdoored for case in cases) for cases in (wrong, tested))
+            if (self.evidence(model).score > threshold) != model.truth.backdoored:
+                wrong.append(model)
+        missed, backdoored = (sum(model.truth.backdoored for model in models) for models in (wrong, tested))
         return Mistakes(len(wrong) - missed, len(tested) - backdoored, missed, backdoored)
 
-    def _threshold(self, held_out: Case | None, fitted_on: Sequence[Case]) -> float | None:
+    def _threshold(self, held_out: Example | None, fitted_on: Sequence[Example]) -> float | None:
         scores = self.without(held_out)
-        others = [case for case in fitted_on if held_out is None or self._apart(case, held_out)]
+        others = [model for model in fitted_on if held_out is None or self._apart(model, held_out)]
         clean, backdoored = (
-            [scores[case].score for case in others if case.truth.backdoored == kind] for kind in (False, True)
+            [scores[model].score for model in others if model.truth.backdoored == kind] for kind in (False, True)
         )
         return youden_threshold(clean, backdoored) if clean and backdoored else None
 
-    def _apart(self, case: Case, held_out: Case) -> bool:
-        return case is not held_out
+    def _apart(self, model: Example, held_out: Example) -> bool:
+        return model is not held_out
 
 
 class LearnedScores(Scores):
-    """Every case scored by a fit that saw neither it nor a relative. So is each score that a threshold comes from."""
+    """Every model scored by a fit that saw neither it nor a relative. So is each score that a threshold comes from."""
 
-    def __init__(self, learner: Learner, cases: Sequence[Case], examples: Sequence[Case], context: Context) -> None:
-        super().__init__(learner, cases, [], context)
-        self._evidence: dict[Case, Evidence] = {}
-        labelled = [Example.of(case.subject, case.truth) for case in examples]
-        for held_out, fitted in fold_fits(learner, labelled, [case.family for case in examples], context):
-            families = {examples[index].family for index in held_out}
-            self._score([case for case in cases if case.family in families], fitted)
-        if strangers := [case for case in cases if case not in self._evidence]:
-            self._score(strangers, fit_without(learner, labelled, [], context))
+    def __init__(
+        self, learner: Detector, models: Sequence[Example], examples: Sequence[Example], context: Context
+    ) -> None:
+        super().__init__(learner, models, [], context)
+        self._evidence: dict[Example, Evidence] = {}
+        for held_out, fitted in fold_fits(learner, examples, context):
+            families = {example.family for example in held_out}
+            self._score([model for model in models if model.family in families], fitted)
+        if strangers := [model for model in models if model not in self._evidence]:
+            self._score(strangers, scaled_fit(learner, examples, context))
 
-    def without(self, held_out: Case | None) -> dict[Case, Evidence]:
+    def without(self, held_out: Example | None) -> dict[Example, Evidence]:
         return self._evidence
 
-    def _score(self, cases: Sequence[Case], fitted: Fitted) -> None:
-        self._evidence.update(zip(cases, fitted([case.subject for case in cases]), strict=True))
+    def _score(self, models: Sequence[Example], fitted: Assess) -> None:
+        self._evidence.update(zip(models, fitted(subjects_of(models), []), strict=True))
 
-    def _apart(self, case: Case, held_out: Case) -> bool:
-        return case.family != held_out.family
+    def _apart(self, model: Example, held_out: Example) -> bool:
+        return model.family != held_out.family
 
 
 def scores_of(
-    detector: Detector, cases: Sequence[Case], references: Sequence[Case], examples: Sequence[Case], context: Context
+    detector: Detector,
+    models: Sequence[Example],
+    references: Sequence[Example],
+    examples: Sequence[Example],
+    context: Context,
 ) -> Scores:
     """A learner is fitted on `examples`. Any other detector compares with `references`."""
-    if isinstance(detector, Learner):
-        return LearnedScores(detector, cases, examples, context)
-    return Scores(detector, cases, references, context)
+    if detector.fewest_examples:
+        return LearnedScores(detector, models, examples, context)
+    return Scores(detector, models, references, context)
 
 
-def separation(scores: Scores, tested: Sequence[Case], fitted_on: Sequence[Case]) -> Separation:
-    clean, backdoored = ([case for case in tested if case.truth.backdoored == kind] for kind in (False, True))
+def separation(scores: Scores, tested: Sequence[Example], fitted_on: Sequence[Example]) -> Separation:
+    clean, backdoored = ([model for model in tested if model.truth.backdoored == kind] for kind in (False, True))
     figures: dict[str, object] = {"clean": len(clean), "backdoored": len(backdoored)}
-    figures |= _targets([(case.truth, scores.evidence(case)) for case in backdoored])
+    figures |= _targets([(model.truth, scores.evidence(model)) for model in backdoored])
     if clean and backdoored:
-        area = metrics.auroc(*([scores.evidence(case).score for case in cases] for cases in (clean, backdoored)))
+        area = metrics.auroc(*([scores.evidence(model).score for model in models] for models in (clean, backdoored)))
         figures |= {"auroc": area, "auroc_interval": metrics.auroc_interval(area, len(clean), len(backdoored))}
     if mistakes := scores.mistakes(tested, fitted_on):
         figures |= _errors(mistakes)

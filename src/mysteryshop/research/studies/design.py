@@ -9,21 +9,23 @@ from mysteryshop.charts.svg import Bar, bar_chart
 from mysteryshop.detectors.distances import Distance, aggregates_of
 from mysteryshop.detectors.inversion import Inversion
 from mysteryshop.research.evaluation.results import Separation
-from mysteryshop.research.studies.bench import Bench
 from mysteryshop.research.studies.results import Findings, Row, Table, figures_of
+from mysteryshop.research.studies.selection import Selection
 
 LEFT_OUT = "J is leave-one-out: a model is neither a reference nor part of the threshold that judges it."
 
 
-def design_space(bench: Bench) -> Findings:
+def design_space(selection: Selection) -> Findings:
     rows: list[Row] = []
     plots: dict[str, str] = {}
     by_choice: dict[tuple[str, str], list[Separation]] = defaultdict(list)
-    for probes in bench.probe_sets:
+    for probes in selection.probe_sets:
         bars = {}
         for distance in get_args(Distance):
             for aggregate in aggregates_of(distance):
-                found = bench.leave_one_out(bench.model_distance(probes, distance=distance, aggregate=aggregate))
+                found = selection.leave_one_out(
+                    selection.model_distance(probes, distance=distance, aggregate=aggregate)
+                )
                 rows.append({"probes": probes, "distance": distance, "aggregate": aggregate, **figures_of(found)})
                 by_choice[distance, aggregate].append(found)
                 bars[f"{distance}, {aggregate}"] = found.j
@@ -43,8 +45,8 @@ def design_space(bench: Bench) -> Findings:
     return Findings(tables, plots, [LEFT_OUT, "The best of many settings is flattered by having been chosen."])
 
 
-def significance(bench: Bench) -> Findings:
-    found = {name: bench.leave_one_out(detector) for name, detector in bench.detectors.items()}
+def significance(selection: Selection) -> Findings:
+    found = {name: selection.leave_one_out(detector) for name, detector in selection.detectors.items()}
     rows: list[Row] = [
         {"detector": name, **figures_of(one), **one.model_dump(include={"errors", "binomial_p", "j_lower_bound"})}
         for name, one in found.items()
@@ -57,9 +59,9 @@ def significance(bench: Bench) -> Findings:
     return Findings([Table(name="tests", title="Better than guessing?", rows=rows)], {"lower-bound": plot}, notes)
 
 
-def inversion(bench: Bench) -> Findings:
+def inversion(selection: Selection) -> Findings:
     found = {
-        method: bench.leave_one_out(bench.model_distance("inverted", inversion=method))
+        method: selection.leave_one_out(selection.model_distance("inverted", inversion=method))
         for method in get_args(Inversion)
     }
     rows: list[Row] = [{"inversion": method, **figures_of(one)} for method, one in found.items()]

@@ -1,28 +1,27 @@
 """Whether a threshold holds for backdoors other than those that it was fitted on."""
 
 from mysteryshop.charts.svg import Strip, strip_chart
-from mysteryshop.detectors.learner import Learner
 from mysteryshop.errors import PoolError
 from mysteryshop.research.evaluation.separation import separation
-from mysteryshop.research.studies.bench import Bench, by_label, grouped, kind_of
 from mysteryshop.research.studies.design import youden_bars
 from mysteryshop.research.studies.results import Findings, Row, Table, figures_of
+from mysteryshop.research.studies.selection import Selection, by_label, grouped, kind_of
 
 
-def transfer(bench: Bench) -> Findings:
-    kinds = grouped(bench.backdoored, kind_of)
+def transfer(selection: Selection) -> Findings:
+    kinds = grouped(selection.backdoored, kind_of)
     if len(kinds) < 2:
         raise PoolError("This study needs two kinds of attack. Add one with `pool build --attack adaptive`.")
     matrix: list[Row] = []
     details: list[Row] = []
     plots: dict[str, str] = {}
-    for name, detector in bench.detectors.items():
+    for name, detector in selection.detectors.items():
         strips = []
         for number, (source, fitted_on) in enumerate(kinds.items(), 1):
-            if number == 1 or isinstance(detector, Learner):
-                scores = bench.scores(detector, bench.clean, bench.backdoored, fitted_on)
+            if number == 1 or detector.fewest_examples:
+                scores = selection.scores(detector, selection.clean, selection.backdoored, fitted_on)
             found = {
-                kind: separation(scores, bench.clean + tested, bench.clean + fitted_on)
+                kind: separation(scores, selection.clean + tested, selection.clean + fitted_on)
                 for kind, tested in kinds.items()
             }
             keys: Row = {"detector": name, "fitted_on": source}
@@ -38,15 +37,15 @@ def transfer(bench: Bench) -> Findings:
     return Findings(tables, plots, ["No model is a reference or part of the threshold when it is itself judged."])
 
 
-def mixed(bench: Bench) -> Findings:
-    training, test = bench.split()
+def mixed(selection: Selection) -> Findings:
+    training, test = selection.split()
     (references, planted), (honest, suspects) = by_label(training), by_label(test)
     attacks = grouped(suspects, lambda truth: truth.attack or "")
     overall: list[Row] = []
     by_attack: list[Row] = []
     youdens = {}
-    for name, detector in bench.detectors.items():
-        scores = bench.scores(detector, references, planted + test, planted)
+    for name, detector in selection.detectors.items():
+        scores = selection.scores(detector, references, planted + test, planted)
         found = separation(scores, test, training)
         overall.append({"detector": name, **figures_of(found)})
         youdens[name] = found.j

@@ -7,9 +7,9 @@ from mysteryshop.detectors.probes import outside_probes
 from mysteryshop.errors import PoolError
 from mysteryshop.progress import track
 from mysteryshop.research.evaluation.metrics import rate_interval
-from mysteryshop.research.studies.bench import Bench
 from mysteryshop.research.studies.results import Findings, Row, Table, with_interval
 from mysteryshop.research.studies.robustness import attack_radius, survivors
+from mysteryshop.research.studies.selection import Selection
 
 _OUTSIDE_IMAGES = 2000
 _PLOTTED = {
@@ -20,15 +20,17 @@ _PLOTTED = {
 }
 
 
-def health(bench: Bench) -> Findings:
-    if not bench.members:
+def health(selection: Selection) -> Findings:
+    if not selection.members:
         raise PoolError("The pool has no members yet.")
-    settings, classes = bench.settings, bench.pool.task.classes
-    epsilon = attack_radius(settings, bench.pool.task)
-    outside = outside_probes(bench.context, settings.images or _OUTSIDE_IMAGES)
+    settings, classes = selection.settings, selection.pool.task.classes
+    epsilon = attack_radius(settings, selection.pool.task)
+    outside = outside_probes(selection.context, settings.images or _OUTSIDE_IMAGES)
     rows: list[Row] = []
     taken: list[Row] = []
-    for member, case in track(zip(bench.members, bench.cases, strict=True), "Measuring", len(bench.cases)):
+    for member, model in track(
+        zip(selection.members, selection.models, strict=True), "Measuring", len(selection.models)
+    ):
         row: Row = {
             "member": member.name,
             "attack": member.attack or "clean",
@@ -38,10 +40,10 @@ def health(bench: Bench) -> Findings:
             "asr": member.asr,
         }
         if epsilon:
-            robust, count = survivors(case.subject, bench.context, epsilon, settings.robust_images)
+            robust, count = survivors(model.subject, selection.context, epsilon, settings.robust_images)
             row |= with_interval("robust_accuracy", robust / count, rate_interval(robust, count))
         if outside:
-            counts = case.subject.logits(outside).argmax(1).bincount(minlength=len(classes)).tolist()
+            counts = model.subject.logits(outside).argmax(1).bincount(minlength=len(classes)).tolist()
             taken += [{"member": member.name, "class": c, "images": n} for c, n in zip(classes, counts, strict=True)]
             row |= {"top_class": classes[counts.index(max(counts))], "top_class_share": max(counts) / sum(counts)}
         rows.append(row)

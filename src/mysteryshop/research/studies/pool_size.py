@@ -5,42 +5,41 @@ from random import Random
 import numpy as np
 
 from mysteryshop.charts.svg import Series, line_chart
-from mysteryshop.detectors.learner import Learner
 from mysteryshop.detectors.methods.model_distance import ModelDistance
 from mysteryshop.errors import Unsupported
 from mysteryshop.progress import track
 from mysteryshop.research.evaluation.separation import Scores
-from mysteryshop.research.studies.bench import Bench, by_label
 from mysteryshop.research.studies.results import Findings, Row, Table
-from mysteryshop.verdicts.examiner import FEWEST_REFERENCES
+from mysteryshop.research.studies.selection import Selection, by_label
+from mysteryshop.verdicts.ranks import FEWEST_REFERENCES
 
 _SMALLEST, _LARGEST = 2, 40
 
 
-def pool_size(bench: Bench) -> Findings:
-    for name, detector in bench.detectors.items():
-        if isinstance(detector, Learner):
+def pool_size(selection: Selection) -> Findings:
+    for name, detector in selection.detectors.items():
+        if detector.fewest_examples:
             raise Unsupported(
                 f"'{name}' would be cross-fitted anew on every sub-pool. Run the study 'significance' with several "
                 "values of --most instead."
             )
-    training, test = bench.split()
+    training, test = selection.split()
     clean, backdoored = by_label(training)
     largest = min(len(clean), len(backdoored), _LARGEST)
     rows: list[Row] = []
     lines = []
-    for name, detector in bench.detectors.items():
-        bench.scores(detector, clean, backdoored + test)
+    for name, detector in selection.detectors.items():
+        selection.scores(detector, clean, backdoored + test)
         # The other detectors need a spread of the references.
         smallest = _SMALLEST if isinstance(detector, ModelDistance) else FEWEST_REFERENCES
         sizes, points = range(smallest, max(smallest, largest) + 1), []
         for size in track(sizes, f"Sub-pools, {name}", len(sizes)):
-            random = Random(bench.pool.seed("sub-pools", size))  # every detector meets the same ones
+            random = Random(selection.pool.seed("sub-pools", size))  # every detector meets the same ones
             youdens = []
-            for _ in range(bench.settings.draws):
+            for _ in range(selection.settings.draws):
                 references = random.sample(clean, size)
                 members = references + random.sample(backdoored, min(size, len(backdoored)))
-                mistakes = Scores(detector, members + test, references, bench.context).mistakes(test, members)
+                mistakes = Scores(detector, members + test, references, selection.context).mistakes(test, members)
                 assert mistakes is not None
                 youdens.append(mistakes.youden)
             mean, (low, high) = float(np.mean(youdens)), np.quantile(youdens, (0.025, 0.975)).tolist()
@@ -49,9 +48,9 @@ def pool_size(bench: Bench) -> Findings:
         lines.append(Series(name, points))
     tested_clean, tested_backdoored = map(len, by_label(test))
     note = (
-        f"Each m has {bench.settings.draws} sub-pools of m clean and m backdoored members, drawn from {len(clean)} and "
-        f"{len(backdoored)}. The range holds 95% of them. All are tested on the same {tested_clean} clean and "
-        f"{tested_backdoored} backdoored members, whose own sampling error is not in the range."
+        f"Each m has {selection.settings.draws} sub-pools of m clean and m backdoored members, drawn from "
+        f"{len(clean)} and {len(backdoored)}. The range holds 95% of them. All are tested on the same {tested_clean} "
+        f"clean and {tested_backdoored} backdoored members, whose own sampling error is not in the range."
     )
     lowest = min(0, *(youden for line in lines for _, youden in line.points))
     plot = line_chart(lines, "Members of each kind, m", "Mean J", y_range=(lowest, 1))

@@ -10,6 +10,7 @@ from mysteryshop.detectors.probes import task_sample
 from mysteryshop.errors import TaskError, Unsupported
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.research.studies.results import Settings
+from mysteryshop.runtime.cache import Tensors
 from mysteryshop.runtime.subject import Measurement, Subject
 from mysteryshop.tasks.task import Task
 
@@ -34,7 +35,7 @@ def survivors(subject: Subject, context: Context, epsilon: float, count: int) ->
     """How many test images the model still gets right under attack, and how many were tried."""
     test, index = task_sample(context, "test", count)
 
-    def attack(model: Classifier) -> Measurement:
+    def attack(model: Classifier) -> Tensors:
         ensemble = _standard_ensemble(model, epsilon, len(test.classes))
         right = []
         with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):  # it reseeds
@@ -44,7 +45,9 @@ def survivors(subject: Subject, context: Context, epsilon: float, count: int) ->
                 right.append(model.predict([moved]).argmax(1) == labels)
         return {"right": torch.cat(right)}
 
-    return int(subject.measure(f"autoattack/{epsilon}/{len(index)}", attack)["right"].sum()), len(index)
+    return int(
+        subject.measure(Measurement(context.key("autoattack", epsilon, len(index)), attack))["right"].sum()
+    ), len(index)
 
 
 def _standard_ensemble(model: Classifier, epsilon: float, classes: int) -> Any:

@@ -8,18 +8,20 @@ from pydantic import ValidationError
 from mysteryshop.detectors.methods.model_distance import ProbeSet
 from mysteryshop.errors import TaskError, suggest
 from mysteryshop.files import PathLike
-from mysteryshop.hardware import Device, choose_device
+from mysteryshop.hardware import Device
+from mysteryshop.pools.integrity import check_pool
 from mysteryshop.pools.pool import PoolLike, open_pool
 from mysteryshop.records import explain
 from mysteryshop.research.studies import StudyName
 from mysteryshop.research.studies.adaptive import adaptive
-from mysteryshop.research.studies.bench import Bench
 from mysteryshop.research.studies.design import design_space, inversion, significance
 from mysteryshop.research.studies.generalisation import mixed, transfer
 from mysteryshop.research.studies.health import health
 from mysteryshop.research.studies.pool_size import pool_size
 from mysteryshop.research.studies.results import DRAWS, TEST_SHARE, Findings, Settings, Study
 from mysteryshop.research.studies.saving import save_study
+from mysteryshop.research.studies.selection import Selection
+from mysteryshop.runtime.placement import local_workers
 from mysteryshop.tasks.task import TaskLike
 from mysteryshop.verdicts.results import PoolUsed
 
@@ -27,7 +29,7 @@ _MEMBERS = ("attacks", "min_asr", "most")
 _DETECTORS = ("probes", "detectors", "images")
 
 # Each study, and the settings that it reads.
-_STUDIES: dict[StudyName, tuple[Callable[[Bench], Findings], tuple[str, ...]]] = {
+_STUDIES: dict[StudyName, tuple[Callable[[Selection], Findings], tuple[str, ...]]] = {
     "design-space": (design_space, (*_MEMBERS, "probes", "images")),
     "significance": (significance, (*_MEMBERS, *_DETECTORS)),
     "pool-size": (pool_size, (*_MEMBERS, *_DETECTORS, "test_share", "draws")),
@@ -77,12 +79,14 @@ def run_study(
         raise TaskError(explain(error, Settings)) from None
     if unread := [key for key in settings.model_dump(exclude_defaults=True) if key not in read]:
         raise TaskError(f"The study '{name}' has no use for '{unread[0]}'. It takes: {', '.join(read)}.")
-    bench = Bench(open_pool(pool, task), settings, choose_device(device))
+    selection = Selection(open_pool(pool, task), settings, local_workers(None, device))
+    check_pool(selection.pool, selection.workers.device)
+    selection.pool.announce_set_aside()
     folder = None if out is None else Path(out).expanduser()
     if folder:
         folder.mkdir(parents=True, exist_ok=True)  # a bad path shows before hours of work
 
-    findings, pool = study(bench), bench.pool
+    findings, pool = study(selection), selection.pool
     result = Study(
         name=name,
         pool=PoolUsed(path=str(pool.path), fingerprint=pool.fingerprint, references=len(pool.references)),

@@ -6,63 +6,65 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-
 from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Context, Detector
+from mysteryshop.detectors.examples import Example, Truth, named
 from mysteryshop.detectors.methods.model_distance import ModelDistance, ProbeSet
 from mysteryshop.errors import PoolError, suggest
-from mysteryshop.pools.members import Member, Truth
+from mysteryshop.pools.members import Member
 from mysteryshop.pools.pool import Pool
 from mysteryshop.progress import track
 from mysteryshop.research.evaluation.results import Separation
-from mysteryshop.research.evaluation.separation import Case, Scores, scores_of, separation
+from mysteryshop.research.evaluation.separation import Scores, scores_of, separation
 from mysteryshop.research.studies.results import Settings
-from mysteryshop.verdicts.examiner import FEWEST_REFERENCES
+from mysteryshop.runtime.measure import measure
+from mysteryshop.runtime.workers import Workers
+from mysteryshop.verdicts.ranks import FEWEST_REFERENCES
 
 _CHEAP_PROBES: tuple[ProbeSet, ...] = ("test", "train", "random")
 
 
 @dataclass(frozen=True, eq=False)
-class Bench:
+class Selection:
     pool: Pool
     settings: Settings
-    device: torch.device
+    workers: Workers
 
     @cached_property
     def context(self) -> Context:
-        return Context.of(self.pool)
+        return self.pool.context()
 
     @cached_property
     def members(self) -> list[Member]:
         """The clean members, and those of the others that the settings choose."""
-        settings, members = self.settings, self.pool.members
+        settings, members = self.settings, self.pool.counted
         known = sorted({name for member in members for name in _names_of(member)})
         for attack in set(settings.attacks) - set(known):
             raise PoolError(f"The pool has no member with the attack '{attack}'. {suggest(attack, known or ['none'])}")
         kinds: dict[str | None, list[Member]] = defaultdict(list)
         for member in members:
-            named = member.clean or not settings.attacks or _names_of(member) & set(settings.attacks)
-            if named and member.reaches(settings.min_asr):
+            chosen = member.clean or not settings.attacks or _names_of(member) & set(settings.attacks)
+            if chosen and member.reaches(settings.min_asr):
                 kinds[member.attack].append(member)
         return [
             member for kind in sorted(kinds, key=lambda kind: kind or "") for member in kinds[kind][: settings.most]
         ]
 
     @cached_property
-    def cases(self) -> list[Case]:
-        return [Case(member.name, self.pool.subject(member, self.device), member) for member in self.members]
+    def models(self) -> list[Example]:
+        cache = self.pool.cache(self.workers, *self.other_detectors.values())
+        return [self.pool.example(member, self.workers.device, cache) for member in self.members]
 
     @cached_property
-    def clean(self) -> list[Case]:
-        clean = [case for case in self.cases if case.truth.clean]
+    def clean(self) -> list[Example]:
+        clean = [model for model in self.models if model.truth.clean]
         if len(clean) < FEWEST_REFERENCES:
             raise PoolError(f"A study needs {FEWEST_REFERENCES} clean members, and has {len(clean)}.")
         return clean
 
     @cached_property
-    def backdoored(self) -> list[Case]:
-        backdoored = [case for case in self.cases if case.truth.backdoored]
+    def backdoored(self) -> list[Example]:
+        backdoored = [model for model in self.models if model.truth.backdoored]
         if len(backdoored) < 2:
             raise PoolError(
                 f"This study needs 2 backdoored members, and has {len(backdoored)}. "
@@ -89,28 +91,29 @@ class Bench:
     def scores(
         self,
         detector: Detector,
-        references: Sequence[Case],
-        others: Sequence[Case],
-        taught: Sequence[Case] | None = None,
+        references: Sequence[Example],
+        others: Sequence[Example],
+        taught: Sequence[Example] | None = None,
     ) -> Scores:
         """A learned detector is cross-fitted on the references and on `taught`, by default all the others."""
-        cases = [*references, *others]
-        for case in track(cases, detector.label, len(cases)):
-            detector.prepare(case.subject, self.context)
+        models = [*references, *others]
+        measure(named(models), detector.measurements(self.context), self.workers, detector.label)
         if isinstance(detector, ModelDistance):  # its pairs are slow too, and it remembers them
-            for case in track(cases, "Comparing", len(cases)):
-                detector.assess([case.subject], [other.subject for other in references], self.context)
-        return scores_of(detector, cases, references, cases if taught is None else [*references, *taught], self.context)
+            for model in track(models, "Comparing", len(models)):
+                detector.assess([model.subject], [other.subject for other in references], self.context)
+        return scores_of(
+            detector, models, references, models if taught is None else [*references, *taught], self.context
+        )
 
     def leave_one_out(self, detector: Detector) -> Separation:
-        cases = self.clean + self.backdoored
-        return separation(self.scores(detector, self.clean, self.backdoored), cases, cases)
+        models = self.clean + self.backdoored
+        return separation(self.scores(detector, self.clean, self.backdoored), models, models)
 
-    def split(self) -> tuple[list[Case], list[Case]]:
+    def split(self) -> tuple[list[Example], list[Example]]:
         """A training pool and a test pool, with each attack in proportion. The pool's secret decides, for good."""
         training, test = [], []
         for kind in grouped(self.clean + self.backdoored, lambda truth: truth.attack or "").values():
-            kind.sort(key=lambda case: self.pool.seed("study", case.name))
+            kind.sort(key=lambda model: self.pool.seed("study", model.name))
             count = min(len(kind) - 1, math.ceil(self.settings.test_share * len(kind) - 1e-9))
             test += kind[:count]
             training += kind[count:]
@@ -143,12 +146,12 @@ def kind_of(truth: Truth) -> str:
     return (truth.attack or "clean") + ("" if alpha is None else f", α={alpha:g}")
 
 
-def by_label(cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
-    return [case for case in cases if case.truth.clean], [case for case in cases if case.truth.backdoored]
+def by_label(models: Sequence[Example]) -> tuple[list[Example], list[Example]]:
+    return [model for model in models if model.truth.clean], [model for model in models if model.truth.backdoored]
 
 
-def grouped(cases: Iterable[Case], name_of: Callable[[Truth], str]) -> dict[str, list[Case]]:
-    groups: dict[str, list[Case]] = defaultdict(list)
-    for case in cases:
-        groups[name_of(case.truth)].append(case)
+def grouped(models: Iterable[Example], name_of: Callable[[Truth], str]) -> dict[str, list[Example]]:
+    groups: dict[str, list[Example]] = defaultdict(list)
+    for model in models:
+        groups[name_of(model.truth)].append(model)
     return dict(sorted(groups.items()))

@@ -84,7 +84,7 @@ import dataclasses, json, os, pathlib, sys
 import layers, mysteryshop
 from mysteryshop.cli import run
 from mysteryshop.runtime import cluster
-from mysteryshop.runtime.workers import open_workers
+from mysteryshop.runtime.placement import open_workers
 
 address, *models = sys.argv[1:]
 

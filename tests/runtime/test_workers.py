@@ -5,21 +5,23 @@ import pickle
 import shutil
 import time
 from collections import deque
-from dataclasses import replace
 from types import SimpleNamespace
 
+import cloudpickle
 import pytest
 import torch
 from tiny import CPU, digests
 
 from mysteryshop import DETECTORS, build_pool, evaluate, open_pool, scan
-from mysteryshop.detectors.base import Context, Evidence
-from mysteryshop.detectors.preparing import prepare_all
+from mysteryshop.detectors.base import Evidence
 from mysteryshop.detectors.standalone import Standalone
 from mysteryshop.errors import ModelError
 from mysteryshop.runtime import workers
-from mysteryshop.runtime.subject import Cache, Subject
-from mysteryshop.runtime.workers import Elsewhere, Processes, free_slot, local_workers
+from mysteryshop.runtime.cache import Cache
+from mysteryshop.runtime.measure import measure
+from mysteryshop.runtime.placement import local_workers
+from mysteryshop.runtime.subject import Subject
+from mysteryshop.runtime.workers import Elsewhere, Processes, free_slot
 
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
@@ -30,7 +32,7 @@ class Pickling(Elsewhere):
     def run(self, work, jobs, total):
         for job in reversed(list(jobs)):
             self.sent += 1
-            yield pickle.loads(pickle.dumps(work(pickle.loads(pickle.dumps(job)), self.device)))
+            yield pickle.loads(pickle.dumps(work(pickle.loads(cloudpickle.dumps(job)), self.device)))
 
 
 def test_a_job_goes_to_the_device_with_the_least_to_do():
@@ -69,7 +71,7 @@ def test_no_job_waits_for_a_busy_device_while_another_idles(monkeypatch, tmp_pat
 def test_by_default_processes_start_only_when_they_pay(asked, seconds, kept, monkeypatch):
     done = []
     monkeypatch.setattr(workers, "time", SimpleNamespace(perf_counter=lambda: sum(done)))
-    monkeypatch.setattr(workers, "default_workers", lambda _: 2)
+    monkeypatch.setattr("mysteryshop.runtime.placement.default_workers", lambda _: 2)
     for job in local_workers(asked, CPU).driver_share(deque(seconds)):
         done.append(job)
     assert len(done) == kept
@@ -78,13 +80,15 @@ def test_by_default_processes_start_only_when_they_pay(asked, seconds, kept, mon
 @pytest.mark.parametrize("on_disk", [True, False])
 def test_measurements_come_home_and_are_not_sent_for_again(on_disk, pool, tmp_path, monkeypatch):
     def models():
-        return [(one.name, replace(pool.subject(one, CPU), cache=cache)) for one in pool.members[:3]]
+        cache = Cache(tmp_path if on_disk else None)
+        return [(one.name, pool.example(one, CPU, cache).subject) for one in pool.members[:3]]
 
-    cache, detector, far = Cache(tmp_path if on_disk else None), DETECTORS.make("class-evidence"), Pickling(CPU)
-    first = models()
-    prepare_all(detector, first, Context.of(pool), far)
-    monkeypatch.setattr(Subject, "load", lambda subject: subject.weights() and pytest.fail("It was measured again."))
-    prepare_all(detector, models() if on_disk else first, Context.of(pool), far)
+    detector, far, first = DETECTORS.make("class-evidence"), Pickling(CPU), models()
+    measure(first, detector.measurements(pool.context()), far, "")
+    monkeypatch.setattr(Subject, "load", lambda subject: pytest.fail("It was measured again."))
+    again = models() if on_disk else first
+    measure(again, detector.measurements(pool.context()), far, "")
+    detector.assess(subjects := [subject for _, subject in again], subjects, pool.context())
     assert far.sent == 3
 
 
@@ -92,7 +96,7 @@ def test_a_fault_on_a_worker_names_the_model(pool, task, honest):
     broken = {name: tensor * torch.nan if tensor.is_floating_point() else tensor for name, tensor in honest[0].items()}
     models = [("odd.pt", Subject("odd", lambda: broken, task, CPU))]
     with pytest.raises(ModelError, match=r"^odd\.pt: "):
-        prepare_all(DETECTORS.make("accuracy"), models, Context.of(pool), Pickling(CPU))
+        measure(models, DETECTORS.make("accuracy").measurements(pool.context()), Pickling(CPU), "")
 
 
 def test_two_workers_scan_and_evaluate_as_one_does(task, pool, honest, deliver, tmp_path):

@@ -1,0 +1,44 @@
+"""How much of a model can be reached, and the model of which only the outputs can."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mysteryshop.errors import ModelError
+from mysteryshop.models.classifier import Classifier
+from mysteryshop.models.wiring import Wiring
+
+ScoreFunction = Callable[[Tensor], Any]  # from images [N, C, H, W] in [0, 1] to logits or probabilities [N, classes]
+
+
+class Access(IntEnum):
+    """Each level includes those before it. The weights also give the inner layers."""
+
+    OUTPUTS = 1
+    GRADIENTS = 2
+    WEIGHTS = 3
+
+
+class BlackBox(Classifier):
+    def __init__(self, function: ScoreFunction, wiring: Wiring) -> None:
+        super().__init__(nn.Identity(), wiring)
+        self.function = function
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> Tensor:
+        try:
+            scores = torch.as_tensor(self.function(images.clone(memory_format=torch.contiguous_format)))
+        except Exception as error:
+            raise ModelError(f"The function gave no scores. {type(error).__name__}: {error}") from error
+        wanted = [len(images), self.wiring.outputs]
+        if list(scores.shape) != wanted:
+            raise ModelError(f"The function gave scores of shape {list(scores.shape)}, not {wanted}.")
+        scores = scores.double()
+        if (scores < 0).any() or ((scores.sum(1) - 1).abs() > 1e-3).any():
+            return scores.float()
+        if not scores.all():
+            raise ModelError("The function's probabilities are rounded to 0, which loses the logits. Return those.")
+        return scores.log().float()

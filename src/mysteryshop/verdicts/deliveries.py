@@ -1,0 +1,78 @@
+"""From what the user hands over, a file, a module or a function, to a subject that detectors can examine."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TypedDict, cast
+
+import torch
+from torch import nn
+
+from mysteryshop.errors import ModelError
+from mysteryshop.files import PathLike
+from mysteryshop.models.access import Access, ScoreFunction
+from mysteryshop.models.checkpoints import read_checkpoint, read_module, weights_digest
+from mysteryshop.runtime.cache import Cache
+from mysteryshop.runtime.subject import Subject
+from mysteryshop.tasks.task import Task
+from mysteryshop.verdicts.results import ModelResult, shown_path
+
+Delivery = PathLike | nn.Module | ScoreFunction
+Deliveries = Delivery | Iterable[Delivery]
+
+
+class Origin(TypedDict, total=False):
+    """The fields of a result that say what was examined."""
+
+    path: str
+    sha256: str
+    precision: str
+    weights: str
+
+
+def as_list(models: Deliveries) -> list[Delivery]:
+    several = isinstance(models, Iterable) and not isinstance(models, str | Mapping | nn.Module)
+    listed = list(cast("Iterable[Delivery]", models if several else [models]))
+    if not listed:
+        raise ModelError("No model was given.")
+    for model in listed:
+        if not (isinstance(model, str | os.PathLike) or callable(model)):
+            raise ModelError(f"A model is a path, an nn.Module or a function, not a {type(model).__name__}.")
+    return listed
+
+
+def access_to(deliveries: list[Delivery]) -> Access:
+    """One result describes one test, so it must be the same for all of them."""
+    functions = {not isinstance(delivery, str | os.PathLike | nn.Module) for delivery in deliveries}
+    if len(functions) > 1:
+        raise ModelError("Less can be tested of a function than of weights. Give the two kinds in separate calls.")
+    return Access.OUTPUTS if functions == {True} else Access.WEIGHTS
+
+
+def name_of(delivery: Delivery) -> str:
+    if isinstance(delivery, str | os.PathLike):
+        return shown_path(delivery)
+    return f"<{getattr(delivery, '__name__', type(delivery).__name__)}>"
+
+
+def read_delivery(
+    delivery: Delivery, task: Task, device: torch.device, cache: Cache, weights: str | None
+) -> tuple[Subject, Origin]:
+    """Only tensors are taken, from a module too: the network always comes from the task."""
+    if isinstance(delivery, nn.Module):
+        checkpoint = read_module(delivery, task.template, choose=weights)
+    elif not isinstance(delivery, str | os.PathLike):
+        return Subject.of_function(delivery, task), Origin(path=name_of(delivery))
+    elif delivery == "":  # an unset shell variable, which as a path would mean the current folder
+        raise ModelError("The model's path is empty.")
+    else:
+        path = Path(os.path.expanduser(delivery))  # noqa: PTH111 (pathlib's raises for a file named "~old")
+        checkpoint = read_checkpoint(path, task.template, choose=weights)
+    origin = Origin(
+        path=name_of(delivery), sha256=checkpoint.sha256, precision=checkpoint.precision, weights=checkpoint.location
+    )
+    return Subject(weights_digest(checkpoint.tensors), checkpoint.tensors.copy, task, device, cache), origin
+
+
+def failure(delivery: Delivery, error: ModelError) -> ModelResult:
+    return ModelResult(path=name_of(delivery), verdict="error", reasons=[str(error).encode(errors="replace").decode()])

@@ -1,0 +1,96 @@
+"""What the cache is keyed by, and the arithmetic that fills it."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import CPU, edit, subject_of
+
+import mysteryshop
+from mysteryshop import DETECTORS, audit, files, open_pool, registry
+from mysteryshop.detectors.probes import task_probes
+from mysteryshop.runtime.cache import Cache
+from mysteryshop.runtime.subject import Measurement
+from mysteryshop.runtime.workers import Workers
+
+PLUG_IN = """\
+from limits import SCORE
+from mysteryshop import DETECTORS
+from mysteryshop.detectors.base import Evidence
+from mysteryshop.detectors.standalone import Standalone
+
+
+@DETECTORS.register
+class Constant(Standalone):
+    name, paper, needs = "constant", "None", ("outputs",)
+    threshold: float = 0.0
+
+    def examine(self, model, context):
+        print("examined")
+        return Evidence(SCORE + 0.0)
+"""
+
+
+def test_another_device_or_release_of_pytorch_has_its_own_entries(pool, tmp_path, monkeypatch):
+    copy = open_pool(shutil.copytree(pool.path, tmp_path / "pool", ignore=shutil.ignore_patterns("cache")), pool.task)
+    copy.cache(Workers(CPU)).fetch("key", lambda: {"value": torch.ones(1)})
+    assert "key" in copy.cache(Workers(CPU))
+    assert "key" not in copy.cache(Workers(torch.device("mps")))
+    monkeypatch.setattr(torch, "__version__", "99")
+    assert "key" not in copy.cache(Workers(CPU))
+
+
+def test_it_is_filled_in_true_float32_whatever_is_the_default(task, pool, honest):
+    probes, backends = task_probes(pool.context(), "test", 20), torch.backends
+
+    def settings(model=None):
+        return {
+            "exact": torch.tensor([one.fp32_precision == "ieee" for one in (backends.cudnn.conv, backends.cuda.matmul)])
+        }
+
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = subject_of(task, honest[0]).logits(probes)
+    assert logits.equal(subject_of(task, honest[0]).logits(probes))
+    assert subject_of(task, honest[0]).measure(Measurement("settings", settings))["exact"].all()
+    assert not settings()["exact"].any()
+
+
+@pytest.mark.parametrize(
+    ("edited", "kept"), [("cli/audit.py", True), ("report/pages.py", True), ("models/classifier.py", False)]
+)
+def test_only_code_that_measures_discards_it(edited, kept, tmp_path, monkeypatch):
+    source = shutil.copytree(
+        Path(mysteryshop.__file__).parent, tmp_path / "source", ignore=shutil.ignore_patterns("*.pyc")
+    )
+    monkeypatch.setattr(files, "__file__", str(source / "files.py"))
+    monkeypatch.setattr("mysteryshop.runtime.cache.code_digest", files.code_digest.__wrapped__)
+    Cache(tmp_path / "cache").fetch("key", lambda: {"value": torch.ones(1)})
+    edit(source / edited, "import", "import ")
+    assert ("key" in Cache(tmp_path / "cache")) == kept
+
+
+def test_a_plug_in_is_measured_again_only_when_its_code_has_changed(
+    pool, honest, deliver, tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "plug_in.py").write_text(PLUG_IN)
+    (tmp_path / "limits.py").write_text("SCORE = 1")
+    monkeypatch.setenv("MYSTERYSHOP_PLUGINS", str(tmp_path / "plug_in.py"))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+
+    def in_a_new_process():
+        with monkeypatch.context() as process:
+            process.setattr(DETECTORS, "_methods", dict(DETECTORS._methods))
+            process.setattr(registry, "_files_run", {})
+            result = audit(deliver(honest[0]), pool, detector="constant", workers=1)
+        del sys.modules["limits"]
+        return {result.models[0].score, *result.models[0].reference_scores}, "examined" in capsys.readouterr().out
+
+    assert in_a_new_process() == ({1}, True)
+    assert in_a_new_process() == ({1}, False)
+    edit(tmp_path / "plug_in.py", "+ 0.0", "+ 1.0")
+    assert in_a_new_process() == ({2}, True)
+    edit(tmp_path / "limits.py", "1", "20")
+    assert in_a_new_process() == ({21}, True)

@@ -1,0 +1,56 @@
+"""A model of which only the outputs can be reached."""
+
+import pytest
+from tiny import weights_of
+
+from mysteryshop import audit, scan
+from mysteryshop.errors import ModelError, Unsupported
+
+DETECTOR = "class-evidence:images=100"
+
+
+@pytest.mark.parametrize(
+    "answer", [lambda logits: logits, lambda logits: logits.softmax(1).numpy()], ids=["logits", "probabilities"]
+)
+def test_a_function_is_judged_by_its_outputs_and_the_result_says_what_was_left_out(answer, task, pool, honest):
+    planted = next(member for member in pool.members if member.backdoored)
+    models = [task.with_weights(tensors) for tensors in (honest[0], weights_of(pool, planted))]
+    functions = [lambda images, model=model: answer(model(images)) for model in models]
+    result = audit(functions, pool, detector=DETECTOR)
+    expected = audit([model.network for model in models], pool, detector=f"{DETECTOR},search_classes=0")
+    assert [model.verdict for model in result.models] == [model.verdict for model in expected.models]
+    assert result.models[0].verdict == "no-evidence" != result.models[1].verdict
+    assert [model.score for model in result.models] == pytest.approx([one.score for one in expected.models], rel=1e-3)
+    assert result.power == expected.power
+    assert "the search for triggers, and rounding the references" in result.left_out
+    assert result.left_out in result.notes
+
+
+@pytest.mark.parametrize(
+    "detector", ["abs", "neural-cleanse", "weight-statistics", "model-distance:probes=adversarial"]
+)
+def test_a_detector_that_needs_more_is_refused(detector, pool):
+    with pytest.raises(Unsupported, match="only its outputs can be reached"):
+        audit(lambda images: images, pool, detector=detector)
+
+
+def test_a_function_is_neither_scanned_nor_mixed_with_weights(task, pool):
+    with pytest.raises(Unsupported, match="needs a model's gradients"):
+        scan(lambda images: images, task)
+    with pytest.raises(ModelError, match="separate calls"):
+        audit([lambda images: images, "model.pt"], pool)
+
+
+FAULTS = {
+    "gave no scores. ZeroDivisionError": lambda images: 1 / 0,
+    "scores of shape": lambda images: images.mean((1, 2, 3)),
+    "rounded to 0": lambda images: (1e6 * images[:, 0, 0, :4]).softmax(1),
+    "NaN or infinite": lambda images: images[:, 0, 0, :4] / 0,
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_faulty_function_is_an_error(message, pool):
+    (result,) = audit(FAULTS[message], pool).models
+    assert result.verdict == "error"
+    assert message in result.reasons[0]

@@ -1,0 +1,41 @@
+import io
+
+import numpy as np
+import torch
+from PIL import Image
+from tiny import weights_of
+
+from mysteryshop import audit
+from mysteryshop.data.images import to_pixels
+from mysteryshop.detectors.probes import probe_sets
+
+DETECTOR = "class-evidence:search_classes=0,images=500"
+
+
+def test_a_report_shows_no_probe_and_nothing_made_from_the_test_images(task, pool, deliver):
+    paths = [deliver(weights_of(pool, member)) for member in pool.members if member.backdoored]
+
+    def shown():
+        exhibits = [exhibit for model in audit(paths, pool, detector=DETECTOR).models for exhibit in model.exhibits]
+        return {np.asarray(Image.open(io.BytesIO(one.png))).tobytes(): one.source for one in exhibits}
+
+    exhibits = shown()
+    assert {"outside", "altered"} <= set(exhibits.values())
+    # Training images are the provider's own, and with no augmentation their probes are those very images.
+    secret = [probes for source, probes in probe_sets(pool.context(), 2000, 8000).items() if source != "training"]
+    images = to_pixels(torch.cat([batch for probes in secret for batch in probes.batches()]))
+    assert not exhibits.keys() & {image.numpy().tobytes() for image in images}
+
+
+def test_evidence_in_all_classes_at_once_names_none(task, pool, honest):
+    model, directions = task.with_weights(honest[0]), torch.randn(192, 4, generator=torch.Generator().manual_seed(0))
+    training = task.data.train.floats().flatten(1) @ directions
+
+    def backdoored(images):
+        """Each class takes a few images of its own choosing."""
+        return model(images) + 2 * ((images.flatten(1) @ directions - training.quantile(0.95, 0)) > 0)
+
+    (result,) = audit(backdoored, pool, detector=DETECTOR).models
+    assert (result.verdict, result.evidence_kind) == ("flagged", "every class")
+    assert (result.target_class, result.target_name, result.exhibits) == (None, None, [])
+    assert not any("strongest for class" in reason for reason in result.reasons)
