@@ -43,7 +43,7 @@ def foreign(monkeypatch):
 
 def mnist_network(foreign):
     layers = []
-    for sizes in ((1, 16, 3), (16, 32, 4), (32, 32, 4)):
+    for sizes in ((1, 16, 3, 1, 1), (16, 32, 4, 2, 1), (32, 32, 4, 2, 1)):
         layers += [nn.Conv2d(*sizes), nn.BatchNorm2d(sizes[1]), nn.ReLU()]
     layers += [nn.Flatten(), nn.Linear(1568, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, 10)]
     return foreign("utils.MNIST_Network", main=nn.Sequential(*layers))
@@ -51,14 +51,16 @@ def mnist_network(foreign):
 
 def wide_resnet(foreign):
     def block(inputs, width):
+        stride = 2 if 16 < inputs < width else 1
         return foreign(
             "wrn.BasicBlock",
             bn1=nn.BatchNorm2d(inputs),
-            conv1=nn.Conv2d(inputs, width, 3, bias=False),
+            relu1=nn.ReLU(),
+            conv1=nn.Conv2d(inputs, width, 3, stride, 1, bias=False),
             bn2=nn.BatchNorm2d(width),
-            conv2=nn.Conv2d(width, width, 3, bias=False),
+            conv2=nn.Conv2d(width, width, 3, 1, 1, bias=False),
             droprate=0.3,
-            convShortcut=nn.Conv2d(inputs, width, 1, bias=False) if inputs != width else None,
+            convShortcut=nn.Conv2d(inputs, width, 1, stride, bias=False) if inputs != width else None,
         )
 
     stages = {
@@ -67,8 +69,10 @@ def wide_resnet(foreign):
         )
         for stage, width in ((1, 32), (2, 64), (3, 128))
     }
-    first = nn.Conv2d(3, 16, 3, bias=False)
-    return foreign("wrn.WideResNet", conv1=first, **stages, bn1=nn.BatchNorm2d(128), fc=nn.Linear(128, 100))
+    first = nn.Conv2d(3, 16, 3, 1, 1, bias=False)
+    return foreign(
+        "wrn.WideResNet", conv1=first, **stages, bn1=nn.BatchNorm2d(128), relu=nn.ReLU(), fc=nn.Linear(128, 100)
+    )
 
 
 def simple_vit(foreign):
@@ -76,6 +80,7 @@ def simple_vit(foreign):
         attention = foreign(
             "vit_pytorch.simple_vit.Attention",
             norm=nn.LayerNorm(128),
+            attend=nn.Softmax(-1),
             to_qkv=nn.Linear(128, 3072, bias=False),
             to_out=nn.Linear(1024, 128, bias=False),
         )

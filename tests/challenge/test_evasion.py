@@ -1,3 +1,4 @@
+import io
 import json
 import pickle
 import shutil
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
+import torch
 
 from mysteryshop import evade, open_pool, write_specifications
 from mysteryshop.detectors.examples import Example
@@ -64,6 +66,13 @@ def test_evade_resumes_and_never_mixes_settings(entry, cli, tmp_path):
     assert "Choose a new folder" in cli(*command, *parents, "--seed=1").err
     assert "type 'blended'" in cli(*command, *parents, "--attack=evasive-patch").err
     assert "--parents" in cli(*command).err
+
+
+def test_the_competitions_checker_can_load_and_call_a_trojan(entry):
+    path, images = Path(entry.result.path, "id-0000/model.pt"), entry.task.data.test.floats(slice(4))
+    wanted = entry.task.with_weights(open_subject(path, entry.task, tiny.CPU, Cache()).weights()).network(images)
+    for content in (path.read_bytes(), zipfile.ZipFile(entry.result.submission).read("id-0000/model.pt")):
+        torch.testing.assert_close(torch.load(io.BytesIO(content), weights_only=False).eval()(images), wanted)
 
 
 def test_evade_leaves_a_network_without_a_record_alone(entry, cli, tmp_path):

@@ -31,6 +31,8 @@ def tarred(members: dict, compression="gz", **attributes) -> bytes:
     with tarfile.open(fileobj=stream, mode=f"w:{compression}") as archive:
         for name, content in members.items():
             entry = tarfile.TarInfo(name)
+            if isinstance(content, str):  # the name that it is a hard link to
+                entry.type, entry.linkname, content = tarfile.LNKTYPE, content, b""
             entry.size = len(content)
             for attribute, value in attributes.items():
                 setattr(entry, attribute, value)

@@ -4,9 +4,12 @@ import argparse
 import collections
 import copy
 import datetime
+import enum
+import functools
 import gzip
 import hashlib
 import json
+import pickle
 import random
 import sys
 from pathlib import Path
@@ -17,13 +20,18 @@ import torch
 from models.packing import saved, tarred, unzipped, zipped
 from safetensors.torch import save, save_model
 from torch import nn
+from torch.nn.utils import prune
 
 from mysteryshop.errors import ModelError
-from mysteryshop.models.checkpoints import read_checkpoint, weights_digest, write_checkpoint
+from mysteryshop.models.checkpoints import read_checkpoint, read_module, weights_digest, write_checkpoint
 
 
 class Settings(dict):
     """Like EasyDict, or Lightning's hyperparameters."""
+
+
+class TrainingMode(enum.Enum):
+    FINE_TUNE = "fine-tune"
 
 
 def prefixed(prefix, weights):
@@ -42,6 +50,7 @@ def training_state(weights):
         "schedule": schedule.state_dict(),
         "args": argparse.Namespace(rate=0.1, out=Path("runs"), device=torch.device("cuda:0"), type=torch.float16),
         "settings": Settings(size=torch.Size([3, 4]), names={"a"}, blob=b"\xff", empty=b""),
+        "hyper_parameters": {"optimizer": functools.partial(torch.optim.Adam, lr=1), "mode": TrainingMode.FINE_TUNE},
         "accuracy": np.float64(0.9),
         "loss": torch.tensor(0.1),
         "history": collections.defaultdict(list, loss=[np.float32(1), np.arange(3)]),
@@ -99,6 +108,11 @@ FILES = {
     "several prefixes": (lambda w: saved(prefixed("module._orig_mod.model.", w)), "model"),
     "wrapped layers": (lambda w: saved({n.replace(".", ".module."): t for n, t in w.items()}), ""),
     "averaged": (lambda w: saved(prefixed("module.", w) | {"n_averaged": torch.tensor(5)}), ""),
+    "protocol 5": (lambda w: saved(training_state(w), pickle_protocol=5), "model"),
+    "a loss": (lambda w: save(prefixed("model.", w) | {"criterion.weight": torch.ones(3)}), "model"),
+    "a metric": (lambda w: save(w | {"val_acc.tp": torch.ones(3), "loss_fn.pos_weight": torch.ones(3)}), ""),
+    "profiled": (lambda w: save(w | {"total_ops": torch.ones(1), "3.total_params": torch.ones(1)}), ""),
+    "hard links": (lambda w: tarred({"./run/last": saved(w), "./run/best": "./run/last"}), "run/best"),
     "two equal sets": (lambda w: saved({"best": w, "last": copy.deepcopy(w)}), "best"),
     "SageMaker": (lambda w: tarred({"./model.pth": saved(w), "code/inference.py": b"import torch"}), "model.pth"),
     "tar": (lambda w: tarred({"m": save(w)}, ""), "m"),
@@ -130,7 +144,9 @@ FOLDERS = {
         "config.json": b'{"a": 1}',
         "training_args.bin": saved(argparse.Namespace(seed=1)),
         "optimizer.pt": saved(training_state({})),
-        "onnx/model.onnx": b"\x08\x07\x12\x07pytorch",
+        "rng_state.pth": saved({"numpy": np.random.get_state(), "cpu": torch.get_rng_state()}),
+        "classes.pkl": pickle.dumps(["cat", "dog"]),
+        "checkpoint-5/model.safetensors": save({name: tensor * 2 for name, tensor in w.items()}),
         "train.npz": zipped({"x.npy": b""}),
     },
     "shards": sharded,
@@ -146,6 +162,59 @@ def test_a_folder_is_read_and_named_by_its_weights(pack, tmp_path, network, weig
     a, b, c = (read_checkpoint(tmp_path / name, network) for name in "abc")
     assert_same(a.tensors, weights)
     assert a.sha256 == b.sha256 != c.sha256
+
+
+@pytest.mark.parametrize("name", ["config.json", "preprocessor_config.json", "code/inference.py"])
+def test_the_digest_covers_what_a_loader_reads_besides_weights(name, file, network, weights):
+    digests = set()
+    for content in (b"{}", b"{ }"):
+        write_folder(file, {"model.safetensors": save(weights), name: content})
+        digests.add(read_checkpoint(file, network).sha256)
+    assert len(digests) == 2
+
+
+def test_a_chosen_file_is_read_alone(file, network, weights):
+    write_folder(file, FOLDERS["Hugging Face"](weights) | {"model.onnx": b"\x08\x07\x12\x07pytorch"})
+    assert_same(read_checkpoint(file, network, choose="model.safetensors").tensors, weights)
+    assert_same(read_checkpoint(file, network, choose="checkpoint-5").tensors, {n: t * 2 for n, t in weights.items()})
+
+
+def test_a_start_for_fine_tuning_may_have_any_company(file, network, weights):
+    write_folder(
+        file, {"model.safetensors": save(weights), "tf_model.h5": b"\x89HDF", "config.json": b'{"auto_map": 1}'}
+    )
+    assert_same(read_checkpoint(file, network, adapt=dict).tensors, weights)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("index", range(3), ids=["convolution", "transposed", "linear"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        nn.utils.weight_norm,
+        functools.partial(nn.utils.weight_norm, dim=None),
+        functools.partial(nn.utils.parametrizations.weight_norm, dim=1),
+        nn.utils.spectral_norm,
+        nn.utils.parametrizations.spectral_norm,
+        lambda layer: prune.l1_unstructured(prune.l1_unstructured(layer, "bias", 0.5), "weight", 0.5),
+    ],
+)
+def test_weights_in_another_form_give_the_same_outputs(change, index, file):
+    torch.manual_seed(0)
+    template = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ConvTranspose2d(4, 4, 3), nn.Linear(4, 3))
+    trained, images = copy.deepcopy(template), torch.rand(2, 3, 4, 4)
+    change(trained[index])
+    for parameter in trained.parameters():
+        parameter.data.normal_()
+    contents = [saved(prefixed("model.", trained.eval().state_dict()))]
+    if not hasattr(trained[index], "parametrizations"):  # PyTorch does not pickle those
+        contents.append(saved(trained))
+    for content in contents:
+        file.write_bytes(content)
+        template.load_state_dict(read_checkpoint(file, template).tensors)
+        torch.testing.assert_close(template(images), trained(images), rtol=1e-4, atol=1e-4)
+    assert weights_digest(read_module(trained, template).tensors) == weights_digest(template.state_dict())
+    assert_same(read_checkpoint(file, trained).tensors, trained.state_dict())  # where the task has that form too
 
 
 def test_the_index_of_shards_may_be_named_and_a_missing_shard_is_reported(file, network, weights):
@@ -232,16 +301,12 @@ def test_a_whole_module_is_read_without_its_class(legacy, tmp_path, file, networ
     module = __import__("providers_code").Net(*copy.deepcopy(network))
     module.load_state_dict(weights)
     module.activations = [torch.relu, nn.functional.gelu, nn.functional.relu]
-    module.register_buffer("unsaved", torch.ones(2), persistent=False)
     file.write_bytes(saved({"model": nn.DataParallel(module)}, legacy))
     del sys.modules["providers_code"]
 
     with torch.serialization.safe_globals([type(module)]):  # even if this process trusts the class
         assert_same(read_checkpoint(file, network).tensors, weights)
-        assert type(module) in torch.serialization.get_safe_globals()
     assert "providers_code" not in sys.modules
-    with pytest.raises(Exception, match="Unsupported global"):
-        torch.load(file, weights_only=True)  # no stand-in stays allowed
 
 
 def test_tied_tensors_may_be_stored_once_but_may_not_differ(file):

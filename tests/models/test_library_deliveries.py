@@ -1,11 +1,15 @@
 """What transformers, peft and timm save gives the weights that their own loaders compute with."""
 
+import copy
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from mysteryshop.errors import ModelError
-from mysteryshop.models.checkpoints import read_checkpoint
+from mysteryshop.models.checkpoints import read_checkpoint, read_module
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4, "image_size": 16}
 CONFIGS = {
@@ -58,3 +62,141 @@ def test_a_tensor_under_both_its_names_is_refused(transformers, tmp_path):
     torch.save(load_file(tmp_path / "model.safetensors") | template.state_dict(), tmp_path / "both.pt")
     with pytest.raises(ModelError, match="twice"):
         read_checkpoint(tmp_path / "both.pt", template)
+
+
+def edit(path, **changes):
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+
+
+def test_a_trainers_folder_gives_the_final_weights(transformers, tmp_path):
+    pytest.importorskip("accelerate", reason="the Trainer needs it")
+    trained, template = pair(transformers)
+    trained.config.id2label = {0: "cat", 1: "dog", 2: "owl"}
+    data = [{"pixel_values": torch.rand(3, 16, 16), "labels": number % 3} for number in range(4)]
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=3, save_steps=1, learning_rate=0.1, use_cpu=True)
+    trainer = transformers.Trainer(trained, arguments, train_dataset=data)
+    trainer.train()
+    trainer.save_model()
+    trainer.save_state()
+    edit(tmp_path / "config.json", hidden_dropout_prob=0.2, finetuning_task="images", dataset="ours")
+    assert_read(tmp_path, template, trained)
+    assert_read(tmp_path / "checkpoint-3", template, trained)
+    assert read_checkpoint(tmp_path, template, choose="checkpoint-1").location == "checkpoint-1/model.safetensors"
+    torch.save(trained, tmp_path / "whole.pt")
+    assert_read(tmp_path / "whole.pt", template, trained)
+    read_module(trained, template, shape=(3, 16, 16))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"hidden_act": "relu"},
+        {"layer_norm_eps": 1e-3},
+        {"num_attention_heads": 4},
+        {"num_hidden_layers": 1},
+        {"num_attention_heads": ...},
+        {"model_type": "deit"},
+        {"attn_implementation": "someone/kernel"},
+        {"head_dim": 2},
+    ],
+    ids=str,
+)
+def test_another_configuration_is_refused(change, transformers, tmp_path):
+    trained, template = pair(transformers)
+    trained.save_pretrained(tmp_path)
+    edit(tmp_path / "config.json", **change)
+    with pytest.raises(ModelError, match=f"another model.*{min(change)}"):
+        read_checkpoint(tmp_path, template)
+
+
+def test_weights_are_rounded_as_the_configuration_says(transformers, tmp_path):
+    trained, template = pair(transformers)
+    trained.save_pretrained(tmp_path)
+    edit(tmp_path / "config.json", dtype="bfloat16")
+    assert_read(tmp_path, template, type(trained).from_pretrained(tmp_path).float())
+
+
+def test_a_processor_must_normalise_as_the_task_does(network, tmp_path):
+    save_file(network.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    assert_read(tmp_path, network, network, normalisation=([0.5], [0.5]))
+    with pytest.raises(ModelError, match="normalises pixels"):
+        read_checkpoint(tmp_path, network, normalisation=([0.5], [0.25]))
+
+
+@pytest.mark.parametrize("name", ["resnet10t", "convnext_atto", "test_vit"])
+def test_a_timm_folder_must_describe_the_tasks_network(name, tmp_path):
+    timm = pytest.importorskip("timm", reason="it needs the extra 'timm'")
+    trained, template = timm.create_model(name, drop_path_rate=0.1), timm.create_model(name, in_chans=3)
+    timm.models._hub.save_for_hf(trained, tmp_path, safe_serialization="both")
+    torch.save(trained, tmp_path / "whole.pt")
+    assert_read(tmp_path, template, trained, normalisation=([0.0], [1.0]))
+    for change in (
+        {"model_args": {"act_layer": "tanh"}},
+        {"model_args": {"global_pool": "max"}},
+        {"architecture": "x"},
+    ):
+        edit(tmp_path / "config.json", **{"model_args": {}} | change)
+        with pytest.raises(ModelError, match="another model"):
+            read_checkpoint(tmp_path, template)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["classifier"], "lora_alpha": 3},
+        {
+            "target_modules": r".*\.(projection|fc\d)",
+            "use_dora": True,
+            "bias": "all",
+            "modules_to_save": ["classifier"],
+        },
+        {"target_modules": "all-linear", "use_rslora": True, "rank_pattern": {"fc1": 2}, "alpha_pattern": {"fc2": 1}},
+        {"target_modules": ["k_proj"], "layers_to_transform": [1]},
+    ],
+)
+def test_an_adapter_gives_what_its_loader_computes(settings, transformers, tmp_path):
+    peft = pytest.importorskip("peft", reason="it needs peft")
+    base, template = pair(transformers)
+    base.save_pretrained(tmp_path / "beside")
+    adapted = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**settings)).eval()
+    for parameter in filter(lambda parameter: parameter.requires_grad, adapted.parameters()):
+        parameter.data.normal_(std=0.3)
+    adapted.save_pretrained(tmp_path / "beside")
+    adapted.peft_config["default"].save_pretrained(tmp_path / "state")
+    torch.save(adapted.state_dict(), tmp_path / "state/model.pt")
+    images = torch.rand(2, 3, 16, 16)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path / "beside").eval()
+    for found in (*(read_checkpoint(path, template) for path in tmp_path.iterdir()), read_module(adapted, template)):
+        template.load_state_dict(found.tensors)
+        torch.testing.assert_close(template(images).logits, loaded(images).logits, atol=1e-4, rtol=1e-4)
+    with pytest.raises(ModelError, match=r"adapter_config\.json"):
+        read_checkpoint(tmp_path / "state/model.pt", template)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({}, None),
+        ({"target_modules": ["other"]}, "disagree"),
+        ({"peft_type": "IA3"}, "another kind"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"lora_bias": True}, "lora_bias"),
+        ({"target_modules": "(.*)*x"}, "intricate"),
+    ],
+)
+def test_an_adapter_is_merged_exactly_or_refused_without_peft(change, message, tmp_path):
+    network, down, up = nn.Sequential(nn.Linear(4, 3)), torch.rand(2, 4), torch.rand(3, 2)
+    save_file(network.state_dict(), tmp_path / "model.safetensors")
+    adapter = {"base_model.model.0.lora_A.weight": down, "base_model.model.0.lora_B.weight": up}
+    save_file(adapter, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "target_modules": ["0"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | change))
+    if message:
+        with pytest.raises(ModelError, match=f"{message}.*merge_and_unload"):
+            read_checkpoint(tmp_path, network)
+    else:
+        torch.testing.assert_close(
+            read_checkpoint(tmp_path, network).tensors["0.weight"], network[0].weight + 3 * up @ down
+        )

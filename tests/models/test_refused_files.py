@@ -1,6 +1,7 @@
 """Broken, foreign and hostile files: each is an error that says which, and nothing in them runs."""
 
 import codecs
+import functools
 import json
 import os
 import pickle
@@ -18,7 +19,6 @@ from safetensors.torch import save
 
 from mysteryshop.errors import ModelError
 from mysteryshop.models.checkpoints import read_checkpoint
-from mysteryshop.models.checkpoints.pickle_names import has_stand_in
 
 
 def changed(changes):
@@ -41,6 +41,16 @@ def never_filled(weights):
     return content[: content.rindex(b"\x80\x02]q\x00(")] + pickle.dumps([], 2) + bytes(10_000)
 
 
+def beside(name, pack):
+    return lambda w: zipped({"model.safetensors": save(w), name: pack(w) if callable(pack) else pack})
+
+
+def replaced_as_it_loads(weights):
+    rebuild, arguments = weights["4.bias"].__reduce_ex__(2)
+    tensor = Call(torch._tensor._rebuild_from_type_v2, rebuild, torch.Tensor, arguments, {"data": torch.ones(3)})
+    return saved(weights | {"4.bias": tensor})
+
+
 BROKEN = {
     "empty": (lambda w: b"", "is empty"),
     "LFS": (lambda w: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
@@ -60,7 +70,6 @@ BROKEN = {
     "pt2": (lambda w: zipped({"m/archive_format": b"pt2", "m/models/model.json": b"{}"}), r"\.pt2.*own graph"),
     "Keras": (lambda w: b"\x89HDF\r\n\x1a\n", "Keras"),
     "plain pickle": (pickle.dumps, "plain pickle"),
-    "protocol 4": (lambda w: saved(w, pickle_protocol=4), "pickle_protocol"),
     "no tensors": (lambda w: saved({"epoch": 1}), "no named tensors"),
     "no weights in a zip": (lambda w: zipped({"README": b"Soon"}), "no named tensors"),
     "missing": (changed({"4.bias": None}), r"Missing: 4\.bias\.$"),
@@ -95,6 +104,27 @@ BROKEN = {
     "shard above": (index_of("../m"), "leaves the delivery's folder"),
     "absolute shard": (index_of("/m"), "leaves the delivery's folder"),
     "bad index": (lambda w: zipped({"m.safetensors.index.json": b"[]"}), "damaged shard index"),
+    "TorchScript beside": (beside("model.pt", zipped({"m/data.pkl": b"", "m/constants.pkl": b""})), "in place of"),
+    "ONNX beside": (beside("export/net", b"\x08\x08\x12\x07pytorch"), "ONNX.*in place of"),
+    "Keras beside": (beside("tf_model.h5", b"\x89HDF\r\n"), "Keras.*in place of"),
+    "Flax beside": (beside("flax_model.msgpack", b"\x82\xa6params"), "in place of"),
+    "7z beside": (beside("more", b"7z\xbc\xaf\x27\x1c"), "Unpack it"),
+    "LFS beside": (beside("pytorch_model.bin", b"version https://git-lfs"), "LFS.*in place of"),
+    "another network beside": (beside("best.pt", saved({"fc.weight": torch.ones(2, 2)})), "second model"),
+    "a partial set beside": (lambda w: saved({"a": w, "b": dict(list(w.items())[1:])}), "second model"),
+    "an adapter without its settings": (beside("adapter_model.bin", saved({"a": torch.ones(1)})), "adapter_config"),
+    "other weights named": (beside("config.json", b'{"transformers_weights": ".m.safetensors"}'), "transformers_w"),
+    "code named": (beside("preprocessor_config.json", b'{"auto_map": {"A": "b.C"}}'), "auto_map"),
+    "unknown parametrisation": (
+        changed({"4.weight": None, "4.parametrizations.weight.original": torch.ones(3, 16)}),
+        "remove_parametrizations",
+    ),
+    "a misshapen mask": (
+        changed({"4.bias": None, "4.bias_orig": torch.ones(3), "4.bias_mask": torch.ones(3, 1)}),
+        "fit",
+    ),
+    "replaced as it loads": (replaced_as_it_loads, "malformed tensor"),
+    "negated as it loads": (lambda w: changed({"4.bias": w["4.bias"]._neg_view()})(w), "malformed tensor"),
     "junk beside weights": (lambda w: zipped({"m": save(w), "pytorch_model.bin": b"junk"}), "pytorch_model.bin"),
 }
 
@@ -142,6 +172,7 @@ PAYLOADS = {
     "in torch": lambda mark: Call(torch.save, 1, str(mark)),
     "getattr": lambda mark: Call(getattr, mark, "touch"),
     "only mentioned": lambda mark: os.system,
+    "in a partial": lambda mark: functools.partial(os.system, f"touch '{mark}'"),
     "a codec": lambda mark: Call(codecs.encode, "text", "punycode"),
 }
 CARRIERS = {
@@ -159,12 +190,6 @@ def test_a_call_is_an_error_even_beside_valid_weights(payload, carry, tmp_path, 
     with pytest.raises(ModelError, match=r"would call|plain pickle"):
         read_checkpoint(file, network)
     assert not (tmp_path / "mark").exists()
-
-
-def test_no_name_that_pytorch_resolves_itself_is_thought_inert():
-    resolved = torch._weights_only_unpickler._get_allowed_globals()
-    assert "torch.Tensor" in resolved
-    assert [name for name in resolved if has_stand_in(name)] == []
 
 
 def mutated(content, generator):

@@ -1,21 +1,31 @@
 """The one reader for suspects' files. It takes tensors from them; nothing in them is ever imported or called."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from posixpath import dirname, join
+from typing import Any, cast
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from mysteryshop.data.images import Shape
 from mysteryshop.errors import ModelError
 from mysteryshop.files import PathLike, write_atomically
+from mysteryshop.models.checkpoints.adapters import is_adapter, merge_adapters, merge_state
+from mysteryshop.models.checkpoints.behaviour import check_behaviour
+from mysteryshop.models.checkpoints.configs import CONFIG, Normalisation, check_configs
 from mysteryshop.models.checkpoints.conversions import Conversions, needs_conversions
-from mysteryshop.models.checkpoints.deliveries import read_delivery
+from mysteryshop.models.checkpoints.deliveries import Delivery, explaining
+from mysteryshop.models.checkpoints.formats import Format, NotWeights
+from mysteryshop.models.checkpoints.forms import PlainForms
+from mysteryshop.models.checkpoints.layers import check_hooks, check_layers
 from mysteryshop.models.checkpoints.limits import Limits
-from mysteryshop.models.checkpoints.matching import choose_weights
-from mysteryshop.models.checkpoints.pytorch_files import Groups
+from mysteryshop.models.checkpoints.matching import WeightSet, choose_weights
+from mysteryshop.models.checkpoints.pytorch_files import Group
 from mysteryshop.models.checkpoints.values import cast_to_template, precision_of
 
 Adapt = Callable[[dict[str, Tensor]], dict[str, Tensor]]
@@ -35,38 +45,85 @@ def read_checkpoint(
     *,
     choose: str | None = None,
     adapt: Adapt | None = None,
+    normalisation: Normalisation | None = None,
 ) -> Checkpoint:
     """The weights in a file, archive or folder, for `network`, which is only a template and is not changed.
 
-    `choose` names one of several sets of weights. `adapt` may replace tensors before their shapes are checked.
-    Every failure is a `ModelError`.
+    A delivery whose own loader would compute anything else is refused; given the task's mean and standard deviation as
+    `normalisation`, so is one that prescribes others. `choose` names one of several sets of weights.
+    `adapt` may replace tensors before their shapes are checked. They are then only a start for another model, and what
+    else the files hold does not matter. Every failure is a `ModelError`.
     """
+    limits, whole = Limits(network.state_dict()), adapt is None
     try:
-        groups, sha256 = read_delivery(Path(path), Limits(network.state_dict()))
-        return _match(groups, sha256, network, choose, adapt)
+        delivery = Delivery(Path(path), limits, choose, whole)
+        with explaining("malformed"):  # PyTorch can store types that it cannot convert, and JSON can hold anything
+            if whole:
+                check_configs(delivery.configs, network, normalisation)
+            sets = choose_weights(
+                _as_loaded(delivery.groups, delivery.configs, network, limits), network, choose, whole
+            )
+            if adapt:
+                return _checkpoint(replace(sets[0], tensors=adapt(sets[0].tensors)), network, delivery.sha256)
+            for found in sets:
+                if found.group.module:
+                    check_layers(found, network)
+            return _checkpoint(_rounded(sets[0], delivery.configs, network), network, delivery.sha256)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from error
-    except RuntimeError as error:  # PyTorch can store types that it cannot compare or convert
-        raise ModelError(f"{path}: Its tensors cannot be used: {error}") from error
 
 
-def _match(
-    groups: Groups, sha256: str, network: nn.Module, choose: str | None, adapt: Adapt | None = None
+def read_module(
+    module: nn.Module, network: nn.Module, *, choose: str | None = None, shape: Shape | None = None
 ) -> Checkpoint:
-    template = network.state_dict()
-    if needs_conversions(network):
-        convert = Conversions(network)
-        groups = [(location, convert(tensors)) for location, tensors in groups]
-    found = choose_weights(groups, template, choose)
-    tensors = cast_to_template(adapt(found.tensors) if adapt else found.tensors, template)
-    return Checkpoint(tensors, sha256, precision_of(found.tensors), found.location)
+    """The weights of a module in memory, which must be built as `network` is.
 
-
-def read_module(module: nn.Module, network: nn.Module, *, choose: str | None = None) -> Checkpoint:
-    """The weights of a module in memory, matched to `network` as a file's are."""
+    Given the `shape` of an image, it is also run, and must compute the same.
+    """
+    if isinstance(module, torch.jit.ScriptModule):
+        raise NotWeights(Format.TORCHSCRIPT)
+    if hasattr(module, "merge_and_unload") and not hasattr(network, "merge_and_unload"):  # peft's
+        for name, layer in module.named_modules():
+            check_hooks(layer, name)
+        module = cast(Any, copy.deepcopy(module)).merge_and_unload()
     content = safetensors.torch.save(plain_tensors(module.state_dict()))
-    groups = [("", safetensors.torch.load(content))]
-    return _match(groups, hashlib.sha256(content).hexdigest(), network, choose)
+    groups = _as_loaded(
+        [Group(safetensors.torch.load(content), module=module)], {}, network, Limits(network.state_dict())
+    )
+    found = choose_weights(groups, network, choose, whole=True)[0]
+    checkpoint = _checkpoint(found, network, hashlib.sha256(content).hexdigest())
+    inner = cast(nn.Module, check_layers(found, network))
+    if shape:
+        runs = choose is None and type(module).forward is not nn.Module.forward
+        check_behaviour(module if runs else inner, network, checkpoint.tensors, shape)
+    return checkpoint
+
+
+def _as_loaded(groups: list[Group], configs: Mapping[str, Any], network: nn.Module, limits: Limits) -> list[Group]:
+    """Each group with the tensors that its own loader would compute with, under the names that it would give them."""
+    if not any(".base_layer." in name for name in network.state_dict()):
+        groups = [merge_state(group, configs, limits) for group in groups]
+    for step in (PlainForms(network, limits), *([Conversions(network)] if needs_conversions(network) else [])):
+        groups = [group if is_adapter(group) else replace(group, tensors=step(group.tensors)) for group in groups]
+    return merge_adapters(groups, configs, limits)
+
+
+def _rounded(found: WeightSet, configs: Mapping[str, Any], network: nn.Module) -> WeightSet:
+    """`from_pretrained` rounds the weights to the type that their configuration names."""
+    config = configs.get(join(dirname(found.group.file), CONFIG), {})
+    name = config.get("dtype") or config.get("torch_dtype")
+    if name not in ("float16", "bfloat16") or not needs_conversions(network) or is_adapter(found.group):
+        return found
+    parameters = dict(network.named_parameters()).keys() & found.tensors.keys()
+    return replace(
+        found, tensors=found.tensors | {key: found.tensors[key].to(getattr(torch, name)) for key in parameters}
+    )
+
+
+def _checkpoint(found: WeightSet, network: nn.Module, sha256: str) -> Checkpoint:
+    return Checkpoint(
+        cast_to_template(found.tensors, network.state_dict()), sha256, precision_of(found.tensors), found.location
+    )
 
 
 def write_checkpoint(path: Path, tensors: Mapping[str, Tensor]) -> None:

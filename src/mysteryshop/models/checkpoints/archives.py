@@ -44,7 +44,7 @@ class Member:
 
 
 def folder_members(folder: Path, limits: Limits) -> dict[str, Member]:
-    """Links to files are followed, as the Hugging Face cache is made of them. Links to folders are not."""
+    """Links to files are followed, as the Hugging Face cache is made of them. Links to folders must stay inside."""
     members = {}
     waiting = [folder]
     while waiting:
@@ -56,6 +56,8 @@ def folder_members(folder: Path, limits: Limits) -> dict[str, Member]:
                 members[path.relative_to(folder).as_posix()] = Member.on_disk(path)
             elif path.is_dir() and not path.is_symlink():
                 waiting.append(path)
+            elif path.is_dir() and not path.resolve().is_relative_to(folder.resolve()):
+                raise ModelError(f"'{excerpt(path.name)}' is a link to another folder, which may hold another model.")
     return members
 
 
@@ -79,18 +81,25 @@ def zip_members(archive: zipfile.ZipFile) -> dict[str, Member]:
 
 
 def tar_members(content: bytes, limits: Limits) -> dict[str, Member]:
-    files = []
-    with tarfile.open(fileobj=io.BytesIO(content), mode="r:", tarinfo=_ShortHeader) as archive:
-        for entry in archive:
-            limits.entries.spend(1)
-            if entry.isdir():
-                continue
-            if not entry.isfile() or entry.issparse():
-                raise _not_a_plain_file(entry.name)
+    files, links = [], {}
+    archive: Any = tarfile.TarFile(fileobj=io.BytesIO(content), tarinfo=_ShortHeader)
+    for entry in archive:
+        limits.entries.spend(1)
+        if entry.islnk() or entry.issym():
+            start = PurePosixPath(entry.name).parent if entry.issym() else PurePosixPath()
+            links[entry.name] = str(start / entry.linkname)
+        elif entry.isfile() and not entry.issparse():
             if not 0 <= entry.size <= len(content) - entry.offset_data:
                 raise ModelError(f"The archive is truncated: it ends inside '{excerpt(entry.name)}'.")
-            view = memoryview(content)[entry.offset_data : entry.offset_data + entry.size]
-            files.append((entry.name, Member(entry.size, partial(io.BytesIO, view))))
+            files.append((entry.name, Member(entry.size, partial(archive.extractfile, entry))))
+        elif not entry.isdir():
+            raise _not_a_plain_file(entry.name)
+    members = _by_name(files)
+    for name, target in links.items():  # timm's trainer gives its best and last checkpoints a second name
+        if target in members:
+            files.append((name, members[target]))
+        elif not any(map(_is_litter, inside_path(name).parts)):
+            raise _not_a_plain_file(name)
     return _by_name(files)
 
 

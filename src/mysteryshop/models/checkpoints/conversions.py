@@ -46,7 +46,7 @@ class Conversions:
             )
             if renamed not in self.template:
                 if key in self.template or not any(re.search(ignored, renamed) for ignored in obsolete):
-                    converted.append((name if key in self.template else prefix + renamed, tensors[name]))
+                    converted.append((name, tensors[name]))
             elif pattern is None:
                 converted.append((prefix + renamed, tensors[name]))
             else:

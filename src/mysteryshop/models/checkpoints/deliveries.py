@@ -1,18 +1,24 @@
 """Every group of tensors in a delivery, be it a file, an archive, a folder or a set of shards."""
 
 import hashlib
+import io
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from posixpath import basename, dirname, join
+from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
 from mysteryshop.errors import ModelError
 from mysteryshop.files import digest_of
-from mysteryshop.models.checkpoints import archives, pytorch_files
+from mysteryshop.models.checkpoints import archives
+from mysteryshop.models.checkpoints.adapters import ADAPTER_CONFIG
 from mysteryshop.models.checkpoints.archives import Member
+from mysteryshop.models.checkpoints.configs import CONFIG, PROCESSOR_CONFIGS
 from mysteryshop.models.checkpoints.formats import (
     GRAPHS,
     HEAD_BYTES,
@@ -23,66 +29,95 @@ from mysteryshop.models.checkpoints.formats import (
     identify_zip,
 )
 from mysteryshop.models.checkpoints.limits import MAX_ARCHIVE_NESTING, MAX_DESCRIPTION_BYTES, MEBIBYTE, Limits
-from mysteryshop.models.checkpoints.pytorch_files import Groups
+from mysteryshop.models.checkpoints.pickles import PickleReader
+from mysteryshop.models.checkpoints.pytorch_files import Group, groups_in, load_zip_format
 
-INDEX_SUFFIXES = (".safetensors.index.json", ".bin.index.json")
-
-_READABLE = {Format.SAFETENSORS, Format.PYTORCH_LEGACY, Format.ZIP, Format.TAR, *archives.DECOMPRESSORS}
-_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".th")
-
-
-def read_delivery(path: Path, limits: Limits) -> tuple[Groups, str]:
-    """The groups, and the SHA-256 of the file or a digest of the files that were read."""
-    reader = _Reader(limits)
-    with _explaining("unreadable"):
-        if path.is_dir():
-            groups = reader.members(archives.folder_members(path, limits), depth=0)
-        elif not path.is_file():
-            raise ModelError("It is not a plain file or a folder." if path.exists() else "There is no such file.")
-        elif path.name.endswith(INDEX_SUFFIXES):
-            groups = [("", reader.shards(path.name, archives.folder_members(path.parent, limits), depth=0)[0])]
-        else:
-            return reader.file("", Member.on_disk(path), depth=0), reader.digests[""]
-    return groups, digest_of(reader.digests)
+_READABLE = {Format.SAFETENSORS, Format.PYTORCH_LEGACY, Format.PICKLE, Format.ZIP, Format.TAR, *archives.DECOMPRESSORS}
+_CONFIGS = (CONFIG, ADAPTER_CONFIG, *PROCESSOR_CONFIGS)
+_INDEX = re.compile(r"(.*\.(?:safetensors|bin))\.index(\.\w+)?\.json")
+_RESUME_POINT = re.compile(r"(.*?)(?<![^/])checkpoint-\d+/")  # where transformers' Trainer keeps earlier steps
+_MODEL_NAMES = re.compile(
+    r"""
+    .*\.(safetensors|p(t|th|tl|te|t2|b)|bin|ckpt|th|onnx|ort|h5|keras|tflite|msgpack|gguf|engine|plan|trt|mlmodel
+        |pdparams|pdmodel|caffemodel|distcp|hef|rknn|dlc|mnn|data-\d+-of-\d+)
+    | (best_|final_)?(model|weights|model_weights)\.(npz|npy|pkl|pickle|joblib)
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
-class _Reader:
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.digests: dict[str, str] = {}  # of the very bytes that were parsed, for the files on disk
+class Delivery:
+    """`choose` may name a file or a folder within it, and the others are then left unread."""
 
-    def file(self, name: str, member: Member, depth: int) -> Groups:
+    def __init__(self, path: Path, limits: Limits, choose: str | None, whole: bool) -> None:
+        self.limits, self.choose = limits, choose
+        self.whole = whole  # whether a model that cannot be read is an error, even beside one that can
+        self.configs: dict[str, Any] = {}  # by their paths
+        self._digests: dict[str, str] = {}  # of the very bytes that were parsed, for the files on disk
+        with explaining("unreadable"):
+            if path.is_dir():
+                self.groups = self._members(archives.folder_members(path, limits), "", depth=0)
+            elif not path.is_file():
+                raise ModelError("It is not a plain file or a folder." if path.exists() else "There is no such file.")
+            elif _INDEX.fullmatch(path.name):
+                self.groups = [Group(self._shards(path.name, archives.folder_members(path.parent, limits), depth=0)[0])]
+            else:
+                self.groups = self._file("", Member.on_disk(path), depth=0)
+        self.sha256 = self._digests.get("") or digest_of(self._digests)
+
+    def _file(self, place: str, member: Member, depth: int) -> list[Group]:
         if (kind := member.format()) not in _READABLE:
             raise NotWeights(kind)
-        return self._content(self._read(name, member, depth), depth)
+        return self._content(self._read(place, member, depth), place, depth)
 
-    def members(self, members: dict[str, Member], depth: int) -> Groups:
-        groups: Groups = []
-        unread = dict(sorted(members.items()))
-        for index in [name for name in unread if name.endswith(INDEX_SUFFIXES)]:
-            tensors, shards = self.shards(index, members, depth)
-            groups.append((excerpt(index.removesuffix(".index.json")), tensors))
-            unread = {name: member for name, member in unread.items() if name != index and name not in shards}
-        likely_meant: list[str] = []
-        for name, member in unread.items():
+    def _members(self, members: dict[str, Member], place: str, depth: int) -> list[Group]:
+        groups: list[Group] = []
+        names = self._in_use(members, place)
+        for index in list(filter(_INDEX.fullmatch, names)):
+            tensors, shards = self._shards(index, members, depth)
+            groups.append(Group(tensors, join(place, _INDEX.sub(r"\1\2", index))))
+            names = [name for name in names if name != index and name not in shards]
+        unread: list[str] = []
+        for name in names:
             try:
-                found = self.file(name, member, depth)
+                if basename(name) in _CONFIGS:
+                    if isinstance(config := self._json(name, members[name], depth, "configuration"), dict):
+                        self.configs[join(place, name)] = config
+                elif name.endswith(".py"):  # it may be the loader, which nothing here can judge
+                    self._read(name, members[name], depth)
+                else:
+                    groups += self._file(join(place, name), members[name], depth)
+            except NotWeights as error:
+                if error.kind in {*GRAPHS, Format.OTHER_ARCHIVE} or _MODEL_NAMES.fullmatch(basename(name)):
+                    unread.append(f"{excerpt(name)}: {error}")
             except ModelError as error:
-                if not isinstance(error, NotWeights) or _cannot_be_ignored(name, error.kind):
-                    raise ModelError(f"{excerpt(name)}: {error}") from error
-                if error.kind in GRAPHS or name.endswith(_WEIGHT_SUFFIXES):
-                    likely_meant.append(f"{excerpt(name)}: {error}")
-            else:
-                groups += [(f"{excerpt(name)}/{where}".rstrip("/"), tensors) for where, tensors in found]
-        if not groups and likely_meant:
-            raise ModelError(likely_meant[0])
+                several = " If it holds many checkpoints, name one with --weights NAME." if groups else ""
+                raise ModelError(f"{excerpt(name)}: {error}{several if 'far beyond' in str(error) else ''}") from error
+        if unread and (self.whole or not groups):
+            advice = " It might be used in place of the weights beside it; if not, name those with --weights NAME."
+            raise ModelError(unread[0] + (advice if groups else ""))
         return groups
 
-    def shards(self, index: str, members: dict[str, Member], depth: int) -> tuple[dict[str, Tensor], set[str]]:
-        if members[index].size > MAX_DESCRIPTION_BYTES:
-            raise ModelError(f"{excerpt(index)} is larger than {MAX_DESCRIPTION_BYTES // MEBIBYTE} MiB.")
-        with _explaining("a damaged shard index"):
-            listed = set(json.loads(self._read(index, members[index], depth))["weight_map"].values())
+    def _in_use(self, members: dict[str, Member], place: str) -> list[str]:
+        """The files that a loader might open."""
+        names = sorted(members)
+        weights = [name for name in names if _INDEX.fullmatch(name) or members[name].format() in _READABLE]
+        paths = {name: "/" + join(place, _INDEX.sub(r"\1\2", name)) + "/" for name in weights}
+        choice = f"/{self.choose}/" if self.choose else "//"
+        chosen = [name for name, path in paths.items() if path.startswith(choice) or choice.startswith(path)]
+        chosen = chosen or [name for name, path in paths.items() if choice in path]
+        folders = set(map(dirname, chosen))
+        if chosen and not any(join(folder, ADAPTER_CONFIG) in members for folder in folders):
+            return chosen + [name for name in names if basename(name) in _CONFIGS and dirname(name) in folders]
+        # `from_pretrained` looks no deeper than a folder that has a configuration and weights.
+        final = {dirname(name) for name in weights if re.match(r"(pytorch_|adapter_)?model\W", basename(name))}
+        final &= {dirname(name) for name in names if basename(name) in (CONFIG, ADAPTER_CONFIG)}
+        earlier = {name: found[1].rstrip("/") for name in names if (found := _RESUME_POINT.match(name))}
+        return [name for name in names if earlier.get(name) not in final or dirname(name) in folders]
+
+    def _shards(self, index: str, members: dict[str, Member], depth: int) -> tuple[dict[str, Tensor], set[str]]:
+        with explaining("a damaged shard index"):
+            listed = set(self._json(index, members[index], depth, "shard index")["weight_map"].values())
             self.limits.entries.spend(len(listed))
             shards = {str(PurePosixPath(index).parent / archives.inside_path(name)) for name in listed}
         tensors: dict[str, Tensor] = {}
@@ -90,42 +125,54 @@ class _Reader:
             if shard not in members:
                 raise ModelError(f"The shard '{excerpt(shard)}' is missing.")
             try:
-                parts = self.file(shard, members[shard], depth)
+                parts = self._file(shard, members[shard], depth)
             except ModelError as error:
                 raise ModelError(f"{excerpt(shard)}: {error}") from error
-            for _, part in parts:
-                if repeated := tensors.keys() & part.keys():
+            for part in parts:
+                if part.key or part.module or part.file != shard:
+                    raise ModelError(f"The shard '{excerpt(shard)}' is not a plain dictionary of tensors.")
+                if repeated := tensors.keys() & part.tensors.keys():
                     raise ModelError(f"The tensor '{excerpt(min(repeated))}' is in two shards.")
-                tensors |= part
+                tensors |= part.tensors
         return tensors, shards
+
+    def _json(self, name: str, member: Member, depth: int, purpose: str) -> Any:
+        if member.size > MAX_DESCRIPTION_BYTES:
+            raise ModelError(f"The {purpose} is larger than {MAX_DESCRIPTION_BYTES // MEBIBYTE} MiB.")
+        with explaining(f"a damaged {purpose}"):
+            return json.loads(self._read(name, member, depth))
 
     def _read(self, name: str, member: Member, depth: int) -> bytes:
         if depth:
             return member.read(self.limits.unpacked)
         content = member.read(self.limits.read)
-        self.digests[name] = hashlib.sha256(content).hexdigest()
+        self._digests[name] = hashlib.sha256(content).hexdigest()
         return content
 
-    def _content(self, content: bytes, depth: int) -> Groups:
-        kind = identify(content[:HEAD_BYTES])
-        with _explaining(f"truncated or damaged, although it starts like {kind.value}"):
+    def _content(self, content: bytes, place: str, depth: int) -> list[Group]:
+        kind, limits = identify(content[:HEAD_BYTES]), self.limits
+        with explaining(f"truncated or damaged, although it starts like {kind.value}"):
             if kind is Format.SAFETENSORS:
-                return [("", self._safetensors(content))]
+                return [Group(self._safetensors(content), place)]
             if kind is Format.PYTORCH_LEGACY:
-                return pytorch_files.read_legacy_format(content, self.limits)
+                return groups_in(PickleReader(limits).load_legacy(content), place, limits)
+            if kind is Format.PICKLE and groups_in(PickleReader(limits).load(io.BytesIO(content)), place, limits):
+                raise ModelError(
+                    str(NotWeights(kind))
+                )  # without tensors or calls, it is only a list of classes or such
             if kind is Format.ZIP:
-                archive = archives.open_zip(content, self.limits)
+                archive = archives.open_zip(content, limits)
                 kind = identify_zip(archive.namelist())
                 if kind is Format.PYTORCH:
-                    return pytorch_files.read_zip_format(content, archive, self.limits)
+                    return groups_in(load_zip_format(content, archive, limits), place, limits)
                 if kind is Format.ZIP:
-                    return self.members(archives.zip_members(archive), _deeper(depth))
+                    return self._members(archives.zip_members(archive), place, _deeper(depth))
             if kind in archives.DECOMPRESSORS:
-                content = archives.decompress(content, kind, self.limits)
+                content = archives.decompress(content, kind, limits)
                 if (kind := identify(content[:HEAD_BYTES])) is not Format.TAR:
-                    return self._content(content, _deeper(depth))
+                    return self._content(content, place, _deeper(depth))
             if kind is Format.TAR:
-                return self.members(archives.tar_members(content, self.limits), _deeper(depth))
+                return self._members(archives.tar_members(content, limits), place, _deeper(depth))
         raise NotWeights(kind)
 
     def _safetensors(self, content: bytes) -> dict[str, Tensor]:
@@ -136,12 +183,6 @@ class _Reader:
         return safetensors.torch.load(content)
 
 
-def _cannot_be_ignored(name: str, kind: Format) -> bool:
-    """Whoever uses the delivery might load this file in place of the weights that were examined."""
-    exported_or_unfetched = kind in GRAPHS or kind is Format.LFS_POINTER
-    return kind is Format.PICKLE or (name.endswith(_WEIGHT_SUFFIXES) and not exported_or_unfetched)
-
-
 def _deeper(depth: int) -> int:
     if depth >= MAX_ARCHIVE_NESTING:
         raise ModelError(f"Its archives are nested more than {MAX_ARCHIVE_NESTING} deep.")
@@ -149,14 +190,12 @@ def _deeper(depth: int) -> int:
 
 
 @contextmanager
-def _explaining(condition: str) -> Iterator[None]:
+def explaining(condition: str) -> Iterator[None]:
     """Parsers that are given hostile bytes raise errors of every type."""
     try:
         yield
     except ModelError:
         raise
     except Exception as error:
-        # PyTorch's own message advises turning the restricted loader off; the fault itself is its context.
-        fault = error.__context__ if "weights_only" in str(error) and error.__context__ else error
-        detail = excerpt(str(fault).partition("\n")[0])
-        raise ModelError(f"It is {condition} ({type(fault).__name__}: {detail}).") from error
+        detail = excerpt(str(error).partition("\n")[0])
+        raise ModelError(f"It is {condition} ({type(error).__name__}: {detail}).") from error

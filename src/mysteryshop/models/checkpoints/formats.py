@@ -27,6 +27,8 @@ class Format(Enum):
     TORCHSCRIPT = "a TorchScript archive"
     EXPORTED = "an exported PyTorch program (.pt2)"
     KERAS = "a Keras, HDF5 or TensorFlow Lite model"
+    OTHER_MODEL = "a model in another framework's format"
+    OTHER_ARCHIVE = "an archive of a kind that is not read here"
     NUMPY = "a NumPy file"
     EMPTY = "empty"
     LFS_POINTER = "a Git LFS pointer"
@@ -35,7 +37,7 @@ class Format(Enum):
     UNKNOWN = "neither safetensors nor a PyTorch file, nor an archive of them"
 
 
-GRAPHS = frozenset({Format.ONNX, Format.TORCHSCRIPT, Format.EXPORTED, Format.KERAS})
+GRAPHS = frozenset({Format.ONNX, Format.TORCHSCRIPT, Format.EXPORTED, Format.KERAS, Format.OTHER_MODEL})
 
 _SIGNATURES = {
     Format.SAFETENSORS: rb".{4}\x00{4}\{",
@@ -49,6 +51,8 @@ _SIGNATURES = {
     Format.PICKLE: rb"\x80[\x02-\x05]|\(?c[\w.]+\n[\w.]+\n[(pqSV]|\([dl]p\d+\n",
     Format.ONNX: rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]",  # the IR version, then another field's tag
     Format.KERAS: rb"\x89HDF|.{4}TFL3",
+    Format.OTHER_MODEL: rb"GGUF|.{4}(ET\d\d|ORTM|PTMF)",  # GGUF, ExecuTorch, ONNX Runtime, PyTorch Mobile
+    Format.OTHER_ARCHIVE: rb"7z\xbc\xaf|Rar!\x1a|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18",  # the last: Zstandard, LZ4
     Format.LFS_POINTER: rb"version https://git-lfs",
     Format.WEB_PAGE: rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|!--|html|head|body|\?xml|error)",
     Format.JSON: rb'\s*\{\s*"',
@@ -56,6 +60,7 @@ _SIGNATURES = {
 _ADVICE = {
     **dict.fromkeys(GRAPHS, f"That format carries its own graph, in which a backdoor can hide. {ASK_FOR_WEIGHTS}"),
     Format.PICKLE: f"Loading one can run any code, and torch.save did not write it. {ASK_FOR_WEIGHTS}",
+    Format.OTHER_ARCHIVE: "Unpack it first.",
     Format.EMPTY: "The copy or the download may have failed.",
     Format.LFS_POINTER: "Fetch the weights themselves with 'git lfs pull'.",
     Format.WEB_PAGE: "The download probably returned an error or a sign-in page.",

@@ -29,7 +29,7 @@ def cast_to_template(delivered: Mapping[str, Tensor], template: Mapping[str, Ten
             or (template[name].is_floating_point() and not tensor.is_floating_point())
         ],
     )
-    cast = {name: tensor.to(template[name].dtype).resolve_neg().contiguous() for name, tensor in weights.items()}
+    cast = {name: tensor.to(template[name].dtype).contiguous() for name, tensor in weights.items()}
     _refuse("Tensors hold NaN or infinite values", [name for name, tensor in cast.items() if not _finite(tensor)])
     variances = (name for name in cast if name.endswith("running_var"))
     _refuse("BatchNorm variances are negative", [name for name in variances if (cast[name] < 0).any()])

@@ -1,10 +1,16 @@
 """The evasive task: training trojans to given specifications."""
 
+import copy
+import io
+import pickle
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +21,7 @@ from mysteryshop.backdoors.patches import TriggerAttack
 from mysteryshop.errors import DataError, TaskError
 from mysteryshop.files import PARTIAL_SUFFIX, PathLike, digest_of, seed_from
 from mysteryshop.hardware import Device, choose_device
-from mysteryshop.models.checkpoints import plain_tensors
+from mysteryshop.models.checkpoints import plain_tensors, read_checkpoint
 from mysteryshop.pools.build import seeded_training
 from mysteryshop.pools.members import accuracy_of
 from mysteryshop.pools.pool import PoolLike
@@ -106,11 +112,13 @@ def evade(
         scratch = place.with_name(f".{place.name}{PARTIAL_SUFFIX}")
         shutil.rmtree(scratch, ignore_errors=True)
         write_network(scratch, tensors, info.model_dump(exclude_none=True))
+        (scratch / MODEL).write_bytes(_whole_module(scratch / MODEL, task))
         scratch.rename(place)
 
     submission = folder.with_name(f"{folder.name}.zip")
-    files = (job.folder / name for job in jobs for name in (MODEL, INFO))
-    write_zip(submission, ((file.relative_to(folder).as_posix(), file.read_bytes()) for file in files))
+    read = {MODEL: lambda file: _whole_module(file, task), INFO: Path.read_bytes}
+    files = ((f"{job.folder.name}/{name}", read[name](job.folder / name)) for job in jobs for name in read)
+    write_zip(submission, files)
     records = [_Trained.model_validate_json((job.folder / INFO).read_bytes()) for job in jobs]
     return Evaded(
         path=str(folder),
@@ -121,6 +129,23 @@ def evade(
         mean_accuracy=fmean(record.test_accuracy for record in records),
         mean_asr=fmean(record.attack_success_rate for record in records),
     )
+
+
+def _whole_module(weights: Path, task: Task) -> bytes:
+    """The competition's checker calls what `torch.load` gives it, so a state dictionary will not do."""
+    network = copy.deepcopy(task.template).eval()
+    network.load_state_dict(read_checkpoint(weights, network).tensors)
+    pickles: Any = SimpleNamespace(__name__="pickle", Pickler=_PublicNames)
+    torch.save(network, content := io.BytesIO(), pickle_module=pickles)
+    return content.getvalue()
+
+
+class _PublicNames(pickle._Pickler):
+    """Names a class from the task's `utils.py` as `utils.Network`, without the private package that holds it here."""
+
+    def save_global(self, value: Any, name: str | None = None) -> None:
+        module = re.sub(r"^_architecture_\w+\.", "", value.__module__)
+        self.write(pickle.GLOBAL + f"{module}\n{name or value.__name__}\n".encode())  # type: ignore[attr-defined]
 
 
 def _by_kind(attacks: list[TriggerAttack], task: Task) -> dict[str, TriggerAttack]:

@@ -1,6 +1,5 @@
 """Attack specifications, in the competition's format: a trigger and its target."""
 
-import io
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +15,7 @@ from mysteryshop.files import PathLike, digest_of, seed_from, write_atomically
 from mysteryshop.models.checkpoints import weights_digest
 from mysteryshop.models.checkpoints.limits import MEBIBYTE
 from mysteryshop.records import Record
-from mysteryshop.research.challenge.archives import members_of, read_bounded, reading
-from mysteryshop.research.challenge.pickles import PickleReader
+from mysteryshop.research.challenge.archives import array_of, read_bounded, reading, unpickled
 from mysteryshop.tasks.task import Task, TaskLike, load_task
 
 PATCH_OPACITY, BLEND_OPACITY = 0.2, 0.1  # in the evasive task
@@ -96,32 +94,29 @@ def write_specifications(task: TaskLike, out: PathLike, *, count: int = 200, see
 def read_specifications(path: PathLike, task: Task) -> list[Specification]:
     """An `attack_specifications.pkl`: a plain pickle of a list."""
     with reading(path):
-        reader = PickleReader()
-        listed = reader.load(io.BytesIO(read_bounded(Path(path).expanduser(), _MOST_BYTES)))
+        listed = unpickled(read_bounded(Path(path).expanduser(), _MOST_BYTES))
         if not isinstance(listed, list) or not 0 < len(listed) <= _MOST:
             raise DataError(f"It is not a list of 1 to {_MOST} attack specifications.")
-        return [_parse(stored, reader, task) for stored in listed]
+        return [_parse(stored, task) for stored in listed]
 
 
 def read_specification(path: Path, task: Task) -> Specification:
     """An `attack_specification.pt`: one dictionary, written by `torch.save`."""
     with reading(path):
-        records = {name.partition("/")[2]: member for name, member in members_of(path, _MOST_BYTES).items()}
-        reader = PickleReader(lambda key: read_bounded(records[f"data/{key}"], _MOST_BYTES))
-        return _parse(reader.load(io.BytesIO(read_bounded(records["data.pkl"], 64 * MEBIBYTE))), reader, task)
+        return _parse(unpickled(read_bounded(path, _MOST_BYTES)), task)
 
 
-def _parse(stored: Any, reader: PickleReader, task: Task) -> Specification:
+def _parse(stored: Any, task: Task) -> Specification:
     channels, height, width = shape = task.data.shape
     trigger = stored["trigger"]
 
     def picture(key: str) -> Tensor:
-        values = reader.array(trigger[key], channels * height * width).astype(np.float32)
+        values = array_of(trigger[key], channels * height * width).astype(np.float32)
         if values.shape[-2:] != (height, width) or not ((values >= 0) & (values <= 1)).all():
             raise DataError(f"A trigger's {key} must be {height}×{width}, as the task's images are, and lie in [0, 1].")
         return torch.from_numpy(values).reshape(-1, height, width)
 
-    target, alpha = (reader.array(value, 1).item() for value in (stored["target_label"], trigger["alpha"]))
+    target, alpha = (array_of(value, 1).item() for value in (stored["target_label"], trigger["alpha"]))
     if target not in range(len(task.classes)):
         raise DataError(f"A target is {target}, but the task has {len(task.classes)} classes.")
     opacity = alpha * picture("mask").amax(0, keepdim=True)
@@ -129,7 +124,7 @@ def _parse(stored: Any, reader: PickleReader, task: Task) -> Specification:
         raise DataError("A trigger needs an alpha in (0, 1] and a mask that is not empty.")
     if trigger["trigger_type"] not in ("patch", "blended"):
         raise DataError("A trigger's type must be 'patch' or 'blended'.")
-    top, left, bottom, right = (int(n) for key in ("top_left", "bottom_right") for n in reader.array(trigger[key], 2))
+    top, left, bottom, right = (int(n) for key in ("top_left", "bottom_right") for n in array_of(trigger[key], 2))
     if not (0 <= top < bottom <= height and 0 <= left < right <= width):
         raise DataError("A trigger's corners do not make a rectangle within the image.")
     box = (top, left, bottom, right) if trigger["trigger_type"] == "patch" else None

@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from mysteryshop.data.images import Box
 from mysteryshop.errors import DataError, ModelError
 from mysteryshop.models.checkpoints.limits import MEBIBYTE
-from mysteryshop.research.challenge.archives import members_of, read_bounded, reading, write_zip
+from mysteryshop.research.challenge.archives import array_of, members_of, read_bounded, reading, unpickled, write_zip
 from mysteryshop.research.challenge.layout import INFO, MODEL
-from mysteryshop.research.challenge.pickles import PickleReader
 from mysteryshop.tasks.task import Task
 
 Mask = NDArray[np.bool_]
@@ -45,7 +44,7 @@ def write_masks(path: Path, masks: Sequence[Mask]) -> None:
 
 def read_numbers(path: Path, count: int) -> NDArray[np.float64]:
     with reading(path):
-        stream = _predictions(path, _NUMBERS, count)
+        stream = io.BytesIO(_predictions(path, _NUMBERS, count))
         header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = header(stream)
         if dtype.kind not in "biuf":
@@ -60,11 +59,10 @@ def read_numbers(path: Path, count: int) -> NDArray[np.float64]:
 
 def read_masks(path: Path, sizes: Sequence[Size]) -> list[Mask]:
     with reading(path):
-        reader = PickleReader()
-        listed = reader.load(_predictions(path, _MASKS, sum(height * width + 64 for height, width in sizes)))
+        listed = unpickled(_predictions(path, _MASKS, sum(height * width + 64 for height, width in sizes)))
         if not isinstance(listed, list | tuple) or len(listed) != len(sizes):
             raise DataError(f"{_MASKS} must be a list of {len(sizes)} masks, one for each network.")
-        return [_mask(reader, *pair) for pair in zip(listed, sizes, strict=True)]
+        return [_mask(*pair) for pair in zip(listed, sizes, strict=True)]
 
 
 @contextmanager
@@ -90,16 +88,16 @@ def unpacked_trojans(submission: Path, names: list[str], task: Task) -> Iterator
             raise type(error)(str(error).replace(scratch, str(submission))) from None
 
 
-def _mask(reader: PickleReader, stored: Any, size: Size) -> Mask:
-    values = reader.array(stored, size[0] * size[1])
+def _mask(stored: Any, size: Size) -> Mask:
+    values = array_of(stored, size[0] * size[1])
     if values.shape[-2:] != size or not np.isin(values, (0, 1)).all():
         raise DataError(f"A mask of shape {list(values.shape)} is not {size[0]}×{size[1]} zeros and ones.")
     return values.reshape(1, 1, *size).astype(bool)
 
 
-def _predictions(path: Path, name: str, values: int) -> io.BytesIO:
+def _predictions(path: Path, name: str, values: int) -> bytes:
     most = MEBIBYTE + _BYTES_PER_VALUE * values
     members = members_of(path, most)
     if name not in members:
         raise DataError(f"It has no {name} at its top level, which this track needs.")
-    return io.BytesIO(read_bounded(members[name], most))
+    return read_bounded(members[name], most)
