@@ -80,6 +80,8 @@ def test_a_trainers_folder_gives_the_final_weights(transformers, tmp_path):
     trainer.save_model()
     trainer.save_state()
     edit(tmp_path / "config.json", hidden_dropout_prob=0.2, finetuning_task="images", dataset="ours")
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/config.json").write_text('{"model_type": "ours", "epochs": 3}')
     assert_read(tmp_path, template, trained)
     assert_read(tmp_path / "checkpoint-3", template, trained)
     assert read_checkpoint(tmp_path, template, choose="checkpoint-1").location == "checkpoint-1/model.safetensors"

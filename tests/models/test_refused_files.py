@@ -111,6 +111,7 @@ BROKEN = {
     "7z beside": (beside("more", b"7z\xbc\xaf\x27\x1c"), "Unpack it"),
     "LFS beside": (beside("pytorch_model.bin", b"version https://git-lfs"), "LFS.*in place of"),
     "another network beside": (beside("best.pt", saved({"fc.weight": torch.ones(2, 2)})), "second model"),
+    "another module beside": (lambda w: saved({"a": w, "b": torch.nn.Linear(2, 2)}), "second model"),
     "a partial set beside": (lambda w: saved({"a": w, "b": dict(list(w.items())[1:])}), "second model"),
     "an adapter without its settings": (beside("adapter_model.bin", saved({"a": torch.ones(1)})), "adapter_config"),
     "other weights named": (beside("config.json", b'{"transformers_weights": ".m.safetensors"}'), "transformers_w"),

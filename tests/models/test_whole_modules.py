@@ -84,6 +84,7 @@ HONEST = {
     "itself": lambda module: module,
     "DataParallel": nn.DataParallel,
     "Lightning": lambda module: nn.DataParallel(Lightning(module)),
+    "compiled": lambda module: torch.compile(Lightning(module)),
     "averaged": torch.optim.swa_utils.AveragedModel,
     "another name": setting("__class__", Renamed),
     "other dropout": setting("body.3", nn.Identity()),
@@ -140,11 +141,6 @@ def test_honest_wrappers_and_changes_are_read(wrap, read):
 def test_any_other_network_is_refused(change, message, read):
     with pytest.raises(ModelError, match=f"not the task's network.*{message}"):
         read(change(Net()))
-
-
-def test_a_compiled_module_is_read_without_compiling():
-    trained = Renamed()
-    assert torch.equal(read_module(torch.compile(trained), Net(), shape=SHAPE).tensors["head.bias"], trained.head.bias)
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def read_checkpoint(
         delivery = Delivery(Path(path), limits, choose, whole)
         with explaining("malformed"):  # PyTorch can store types that it cannot convert, and JSON can hold anything
             if whole:
-                check_configs(delivery.configs, network, normalisation)
+                check_configs(delivery.configs, {group.file for group in delivery.groups}, network, normalisation)
             sets = choose_weights(
                 _as_loaded(delivery.groups, delivery.configs, network, limits), network, choose, whole
             )
@@ -103,7 +103,8 @@ def _as_loaded(groups: list[Group], configs: Mapping[str, Any], network: nn.Modu
     """Each group with the tensors that its own loader would compute with, under the names that it would give them."""
     if not any(".base_layer." in name for name in network.state_dict()):
         groups = [merge_state(group, configs, limits) for group in groups]
-    for step in (PlainForms(network, limits), *([Conversions(network)] if needs_conversions(network) else [])):
+    steps: list[Adapt] = [PlainForms(network, limits), *([Conversions(network)] if needs_conversions(network) else [])]
+    for step in steps:
         groups = [group if is_adapter(group) else replace(group, tensors=step(group.tensors)) for group in groups]
     return merge_adapters(groups, configs, limits)
 

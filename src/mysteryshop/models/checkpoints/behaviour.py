@@ -53,7 +53,7 @@ class _Steps(TorchDispatchMode):
     """Counts the operations on whatever depends on the images."""
 
     def __init__(self, images: Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.counts: Counter[str] = Counter()
         self._derived = {id(images): images}
 

@@ -3,8 +3,8 @@
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from posixpath import basename
+from collections.abc import Iterator, Mapping, Sequence, Set
+from posixpath import basename, dirname, join
 from typing import Any
 
 import numpy as np
@@ -25,19 +25,27 @@ _REDIRECTS = re.compile(
     r"auto_map|custom_pipelines|transformers_weights|configuration_files|(quantization|fusion|per_layer)_config"
     r"|_?attn_implementation(_internal)?|is_causal|hf_hub_filename|label_offset"
 )
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 _USUAL = ("model.safetensors", "model.safetensors.index.json", "eager", "sdpa", "flash_attention_2")
 
 
-def check_configs(configs: Mapping[str, Any], network: nn.Module, normalisation: Normalisation | None) -> None:
+def check_configs(
+    configs: Mapping[str, Any], files: Set[str], network: nn.Module, normalisation: Normalisation | None
+) -> None:
+    """`files` are those that hold tensors."""
     for path, config in configs.items():
-        for problem in _problems(basename(path), config, network, normalisation):
+        # A training script's own settings may have the same name, but then `from_pretrained` finds no weights.
+        loaded = "transformers_version" in config or any(join(dirname(path), name) in files for name in _WEIGHTS)
+        for problem in _problems(basename(path), config, loaded, network, normalisation):
             raise ModelError(
                 f"{excerpt(path)} describes another model than the task's: {excerpt(problem, 200)}. "
                 "To examine the weights in the task's network, and use them only so, name their file."
             )
 
 
-def _problems(name: str, config: dict[str, Any], network: nn.Module, wanted: Normalisation | None) -> Iterator[str]:
+def _problems(
+    name: str, config: dict[str, Any], loaded: bool, network: nn.Module, wanted: Normalisation | None
+) -> Iterator[str]:
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         for key, value in part.items():
             if _REDIRECTS.fullmatch(key) and value and value not in _USUAL:
@@ -48,7 +56,7 @@ def _problems(name: str, config: dict[str, Any], network: nn.Module, wanted: Nor
     if name != CONFIG:
         return
     model = next(filter(is_from_transformers, network.modules()), None)
-    if model is not None and ("model_type" in config or model is network):
+    if model is not None and loaded and ("model_type" in config or model is network):
         files = {sys.modules[type(layer).__module__] for layer in model.modules() if is_from_transformers(layer)}
         yield from _transformers_problems(config, model.config, "".join(map(inspect.getsource, files)))
     elif "architecture" in config and {"pretrained_cfg", "num_features", "model_args"} & config.keys():

@@ -50,8 +50,9 @@ def check_hooks(module: object, where: str) -> None:
     state = _state(module)
     if _foreign_hooks(module):
         raise _differs(where, "has a hook")
-    replaced = {"forward", "_call_impl", *(["_compiled_call_impl"] if isinstance(module, Call) else [])}
-    if any(state.get(name) is not None for name in replaced) and _kind(module) != "OptimizedModule":
+    compiled = {"forward"} if _kind(module) == "OptimizedModule" else {"_compiled_call_impl"}  # which no pickle keeps
+    replaced = {"forward", "_call_impl", "_compiled_call_impl"} - (set() if isinstance(module, Call) else compiled)
+    if any(state.get(name) is not None for name in replaced):
         raise _differs(where, "has its forward replaced")
 
 
@@ -111,9 +112,8 @@ def _compare_settings(module: object, own: nn.Module, where: str) -> None:
     computed = [hook.get("name", hook.get("_tensor_name")) for hook in hooks]
     state = {name: value for name, value in state.items() if name not in computed}
     for name in state.keys() - vars(own).keys():
-        if name in own._parameters | own._buffers | own._modules or inspect.isfunction(
-            getattr(type(own), str(name), 0)
-        ):
+        hides = name in own._parameters | own._buffers or (name in own._modules and state[name] is not None)
+        if hides or inspect.isfunction(getattr(type(own), str(name), None)):
             raise _differs(where, f"has its '{name}' replaced")
     unsaved = {name: buffers[name] for name in buffers if name in state.get("_non_persistent_buffers_set", ())}
     own_unsaved = {name: own._buffers[name] for name in own._non_persistent_buffers_set}

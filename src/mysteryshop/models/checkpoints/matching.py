@@ -57,10 +57,12 @@ def choose_weights(groups: list[Group], network: nn.Module, choose: str | None, 
 
     choices = ", ".join(sorted(found.location or TOP_LEVEL for found in complete))
     matched, files = {found.group for found in complete}, {found.group.file for found in complete}
-    for group in groups if whole else ():
-        if group not in matched and (
-            _has_layers(group) if group.file not in files else not choose and names.most(group)
-        ):
+    for group in (group for group in groups if whole and group not in matched):
+        if group.file in files:  # a checkpoint may also hold a loss's weights, or another head's
+            rival = not choose and (names.most(group) or (group.module and _has_layers(group)))
+        else:
+            rival = _has_layers(group)
+        if rival and not is_left_by_training(group.key):
             raise ModelError(
                 f"It holds a second model. {_mismatch(names.nearest([group]))} "
                 f"If that one will not be used, choose the other with --weights NAME: {choices}."

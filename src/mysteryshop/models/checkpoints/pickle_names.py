@@ -16,7 +16,8 @@ _RECORDS = re.compile(
     | datetime\.(date|datetime|time|timedelta|timezone)
     | collections\.(Counter|defaultdict|deque)
     | builtins\.(complex|frozenset|range|slice)
-    | argparse\.Namespace | types\.SimpleNamespace | decimal\.Decimal | fractions\.Fraction | functools\.partial
+    | argparse\.Namespace | types\.SimpleNamespace | decimal\.Decimal | fractions\.Fraction
+    | functools\.partial | re\._compile
     | torch\.(device|torch_version\.TorchVersion|nn\.backends\.thnn\._get_thnn_function_backend)
     """,
     re.VERBOSE,
@@ -27,7 +28,7 @@ _ENUM_VALUES = re.compile(r"[\w-]{0,64}")
 # The rest of the standard library has no place in a checkpoint, and holds most of the ways to run a command.
 _HARMLESS_MENTIONS = re.compile(
     r"builtins\.(bool|bytearray|bytes|dict|float|getattr|int|list|object|set|str|tuple)"
-    r"|collections\.OrderedDict|_codecs\.encode|typing\.Any|uuid\.UUID"
+    r"|collections\.OrderedDict|contextlib\.nullcontext|_codecs\.encode|typing\.Any|uuid\.UUID"
 )
 _TENSOR_CLASSES = re.compile(r"torch\.(\w+\.)*\w*(Tensor|Storage|Parameter)")
 _UNSUPPORTED_TENSORS = re.compile(r"torch\._utils\._rebuild_\w+|torch\.serialization\._get_layout")

@@ -150,8 +150,8 @@ class PickleReader:
         if names.is_record(name, arguments) or (new and not arguments and not names.is_tensor_class(name)):
             return Call(name, arguments)
         match None if new else name, arguments:
-            case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2", _:
-                return self._tensor(*arguments[:4], metadata=arguments[6:])
+            case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2", (data, offset, size, stride, *_):
+                return self._tensor(data, offset, size, stride, metadata=arguments[6:])
             case "torch._utils._rebuild_tensor_v3", (
                 Tensor() as storage,
                 offset,
@@ -185,8 +185,8 @@ class PickleReader:
                 return text.encode("latin1")
             case "builtins.bytearray" | "builtins.bytes", () | (bytes(),):
                 return arguments[0] if arguments else b""
-            case "builtins.getattr", (Name("torch._C._VariableFunctionsClass" as owner), str(attribute)):
-                return Name(f"{owner}.{attribute[:MAX_NAME_LENGTH]}")  # how a module keeps torch.relu
+            case "builtins.getattr", (Name(owner) | Call(owner), str(attribute)) if owner.startswith("torch._"):
+                return Call(f"{owner}.{attribute[:MAX_NAME_LENGTH]}")  # as in torch.relu, and in a compiled module
         raise names.forbidden_call(name)
 
     def _tensor(self, storage: Any, offset: Any, size: Any, stride: Any, metadata: Any) -> Tensor:
@@ -199,7 +199,7 @@ class PickleReader:
             self.limits.tensors.spend(math.prod(size) * storage.itemsize)
         if all(size) and offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True)) >= len(storage):
             raise ModelError("It declares a tensor that is larger than its data.")
-        return storage.as_strided(size, stride, offset)
+        return torch.as_strided(storage, size, stride, offset)
 
     def _persistent(self, reference: Any) -> Any:
         match reference:

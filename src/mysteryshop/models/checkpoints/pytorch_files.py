@@ -35,7 +35,7 @@ def load_zip_format(content: bytes, archive: zipfile.ZipFile, limits: Limits) ->
     if (size := sum(entry.file_size for entry in archive.infolist())) > len(content):
         limits.unpacked.spend(size)
     records, reader = torch.PyTorchFileReader(io.BytesIO(content)), PickleReader(limits)  # as `torch.load` unzips
-    if records.has_record("byteorder") and records.get_record("byteorder") != b"little":
+    if "byteorder" in records.get_all_records() and records.get_record("byteorder") != b"little":
         raise ModelError("It was written on a big-endian machine. Ask the provider for safetensors.")
     loaded = reader.load(io.BytesIO(records.get_record("data.pkl")))
     for key in reader.storages:

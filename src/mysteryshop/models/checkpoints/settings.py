@@ -52,7 +52,7 @@ def _agrees(delivered: Any, own: Any) -> bool:
         given = delivered if isinstance(delivered, list | tuple) and 0 < len(delivered) <= 3 else [delivered]
         return all(isinstance(value, int | float | str | None) and value == own for value in given)
     if inspect.isroutine(own) or inspect.isclass(own):
-        name = delivered.name if isinstance(delivered, Name) else getattr(delivered, "__name__", "")
+        name = delivered.name if isinstance(delivered, Name | Call) else getattr(delivered, "__name__", "")
         return bool(name.rpartition(".")[2] == own.__name__)
     if hasattr(own, "model_type"):  # a transformers configuration, which layers consult as they run
         own, delivered = vars(own), state_of(delivered) or getattr(delivered, "__dict__", {})
