@@ -62,7 +62,7 @@ def _compare(module: object, own: nn.Module, where: str, network: nn.Module) -> 
         return _compare(_inside(module, min(wrapper), where), own, where, network)
     if wrapper := WRAPPERS & ours.keys() - theirs.keys():
         return _compare(module, ours[min(wrapper)], where, network)
-    if not _may_stand_for(module, own):
+    if not _may_stand_for(module, own, whole=own is network):
         raise _differs(where, f"is a {class_of(module)}, not a {class_of(own)}")
     _compare_settings(module, own, where)
 
@@ -88,10 +88,10 @@ def _compare(module: object, own: nn.Module, where: str, network: nn.Module) -> 
     return None
 
 
-def _may_stand_for(module: object, own: nn.Module) -> bool:
+def _may_stand_for(module: object, own: nn.Module, whole: bool) -> bool:
     kind, known, own_known = _kind(module), class_of(module).startswith(LIBRARIES), class_of(own).startswith(LIBRARIES)
     if all(map(_idle, own.children())):  # here the class is all that says what is computed
-        return kind == _kind(own) and (known or not own_known)
+        return (kind == _kind(own) and (known or not own_known)) or (whole and not known and not own_known)
     if kind == "Sequential" and known:
         return type(own).forward in (nn.Sequential.forward, nn.Module.forward)
     return kind in (_kind(own), "ModuleList") or isinstance(own, nn.Sequential) or not (known and own_known)

@@ -7,6 +7,8 @@ from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from mysteryshop.errors import ModelError
 from mysteryshop.models.checkpoints.formats import ASK_FOR_WEIGHTS, excerpt
 
+COMPILER = "torch._dynamo.eval_frame.OptimizeContext"
+
 # Values that training scripts keep beside the weights, and that are pickled as calls.
 _RECORDS = re.compile(
     r"""
@@ -19,6 +21,7 @@ _RECORDS = re.compile(
     | argparse\.Namespace | types\.SimpleNamespace | decimal\.Decimal | fractions\.Fraction
     | functools\.partial | re\._compile
     | torch\.(device|torch_version\.TorchVersion|nn\.backends\.thnn\._get_thnn_function_backend)
+    | torch\._dynamo\.eval_frame\.OptimizeContext
     """,
     re.VERBOSE,
 )

@@ -185,6 +185,8 @@ class PickleReader:
                 return text.encode("latin1")
             case "builtins.bytearray" | "builtins.bytes", () | (bytes(),):
                 return arguments[0] if arguments else b""
+            case "torch._dynamo.eval_frame.OptimizedModule", (Call() as module, Call(names.COMPILER)):
+                return module
             case "builtins.getattr", (Name(owner) | Call(owner), str(attribute)) if owner.startswith("torch._"):
                 return Call(f"{owner}.{attribute[:MAX_NAME_LENGTH]}")  # as in torch.relu, and in a compiled module
         raise names.forbidden_call(name)
