@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md as they stand, and plug-ins that are broken."""
+"""The examples of docs/extending.md as they stand and as 0.2.0 had them, and plug-ins that are broken."""
 
 import json
 import os
@@ -9,15 +9,18 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 
 from mysteryshop import ATTACKS, DETECTORS, list_detectors, registry
 from mysteryshop.errors import TaskError
 from mysteryshop.runtime import processes
 
 PAGE = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
-(METHODS, LAYERS), (EXPORT, COMMANDS), (PYPROJECT,) = (
+(DETECTOR, LAYERS, TRIGGER, TRAINER), (EXPORT, COMMANDS), (PYPROJECT,) = (
     re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL) for language in ("python", "sh", "toml")
 )
+METHODS, ATTACK = DETECTOR + TRIGGER, re.search(r"--attack (\S+)", COMMANDS)[1]
+RELEASED = (Path(__file__).parent / "shipping" / "released" / "my_methods.py").read_text()
 UNDECORATED = re.sub(r"@\w+\.register\n", "", METHODS)
 
 
@@ -48,31 +51,46 @@ def install(tmp_path, monkeypatch):
     return lay_out
 
 
-@pytest.mark.parametrize("way", ["package", "file"])
-def test_the_commands_use_both_methods_with_two_workers(way, task_file, install, cli, monkeypatch):
+@pytest.mark.parametrize(
+    ("way", "source", "attack"),
+    [("package", METHODS, ATTACK), ("file", METHODS, ATTACK), ("file", RELEASED, "every-batch:images=8")],
+    ids=["package", "file", "0.2.0"],
+)
+def test_the_commands_use_both_methods_with_two_workers(way, source, attack, task_file, install, cli, monkeypatch):
     monkeypatch.chdir(task_file.parent)
     if way == "package":
-        install(METHODS)
+        install(source)
         processes.stop()  # workers keep the import path that they started with
     else:
-        Path("my_methods.py").write_text(METHODS)
+        Path("my_methods.py").write_text(source)
         monkeypatch.setenv(*shlex.split(EXPORT)[1].split("="))
 
-    listing, built, evaluated = (cli(*shlex.split(line)[1:]) for line in COMMANDS.splitlines())
+    lines = COMMANDS.replace(ATTACK, attack).splitlines()
+    listing, built, evaluated = (cli(*shlex.split(line)[1:]) for line in lines)
 
     assert (listing.code, built.code, evaluated.code) == (0, 0, 0), built.err + evaluated.err
     assert all(words in listing.out for words in ("heavy-class", "heaviest row", "power=2.0"))
     (figures,) = json.loads(evaluated.out)["detectors"]
     assert figures["label"] == "heavy-class:power=1.0"
-    planted = [model for model in figures["models"] if model["attack"] == "every-batch:images=8"]
+    planted = [model for model in figures["models"] if model["attack"] == attack]
     assert len(planted) == 4
     assert max(model["asr"] for model in planted) > 0.5
 
 
 def test_an_entry_point_needs_no_decorator(install):
     install(UNDECORATED)
-    assert (DETECTORS.make("heavy-class:power=3").power, ATTACKS.make("every-batch").images) == (3, 4)
+    assert (DETECTORS.make("heavy-class:power=3").power, ATTACKS.make("stripe").level) == (3, 1)
     assert DETECTORS.names()[-1] == "heavy-class"
+
+
+def test_the_trainer_example_trains_a_pool(task, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # so that no worker process starts
+    example = {"data": task.data, "make_network": lambda: task.untrained(torch.randint(2**31, ()).item()).network}
+    exec(TRAINER, example)
+    members = example["pool"].counted
+    assert (len(members), sum(member.backdoored for member in members)) == (6, 1)
+    assert min(member.accuracy for member in members) > 2 / len(task.classes)
 
 
 def test_the_layers_example_silences_a_channel(task, honest):
@@ -92,7 +110,7 @@ def test_the_layers_example_silences_a_channel(task, honest):
         ("def broken(:", "SyntaxError"),
         ("raise SystemExit(0)", "SystemExit"),
         ("", "has no attribute 'HeavyClass'"),
-        (UNDECORATED + "HeavyClass = EveryBatch", "not a subclass of Detector"),
+        (UNDECORATED + "HeavyClass = stripe", "not a subclass of Detector"),
         (UNDECORATED.replace('paper = "None"', ""), "must set: paper"),
         (UNDECORATED.replace("def examine", "def exam"), "must define: examine"),
         (UNDECORATED.replace('"heavy-class"', '"heavy"'), "that of the entry point"),

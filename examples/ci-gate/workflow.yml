@@ -1,4 +1,4 @@
-# For GitHub Actions: save it as .github/workflows/model-gate.yml. mysteryshop's docs/ci-gate.md has the layout.
+# For GitHub Actions: save it as .github/workflows/model-gate.yml. mysteryshop's docs/model.md has the layout.
 name: Model gate
 on: pull_request
 permissions:

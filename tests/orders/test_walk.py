@@ -1,4 +1,4 @@
-"""The tutorial, with a smaller network: from a folder of images to two verdicts."""
+"""A whole audit as a user makes it: from a folder of images to two verdicts."""
 
 import json
 import os

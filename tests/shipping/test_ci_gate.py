@@ -50,7 +50,7 @@ def test_the_workflow_scans_every_model_and_fails_without_one(gate, cli, honest,
     def scanned():
         return cli(*gate("exit 0").stdout.splitlines())
 
-    assert STEP in (ROOT / "docs/ci-gate.md").read_text(encoding="utf-8")
+    assert STEP in (ROOT / "docs/model.md").read_text(encoding="utf-8")
     assert scanned().code == 2
     deliver(honest[0]).rename("models/an honest one.safetensors")
     assert scanned().code == 0

@@ -8,7 +8,6 @@ import re
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tiny
 import torch
@@ -67,7 +66,7 @@ def stand_ins(task, pool, tmp_path, monkeypatch):
 
     return {
         **dict.fromkeys(["task.toml", "examples/challenge-mnist.toml"], task_file),
-        **dict.fromkeys(["my-images/", "photos/test"], image_folders),
+        "my-images/": image_folders,
         **dict.fromkeys(["delivery.pt", "delivery.safetensors", "model.safetensors"], model),
         "labels.csv": labels,
         "my_training.py": lambda path: path.write_text("import torch\n"),
@@ -92,15 +91,10 @@ def inputs_of(words):
 
 def variables(task, honest, deliver):
     """What a `python` block may take for granted."""
-    x, y = tiny.pictures(4, 50)
     images = task.data.test.floats(slice(8))
     return {
-        "mysteryshop": mysteryshop,
-        "x": x,
-        "y": y % 2,
-        "train_set": (x, y),
+        "train_set": tiny.pictures(4, 50),
         "test_set": tiny.pictures(4, 50, seed=1),
-        "train_dataset": torch.utils.data.TensorDataset(torch.tensor(np.moveaxis(x, 3, 1)), torch.tensor(y)),
         "make_network": lambda: task.untrained(torch.randint(2**31, ()).item()).network,
         "delivered": task.with_weights(honest[0]).network,
         "path": deliver(honest[0]),

@@ -3,7 +3,7 @@
 The challenge's baseline goes on training with the labels and with fresh BatchNorm statistics, which changes accuracy
 and confidence in ways that can be learnt. Here the statistics are frozen, and the model imitates the parent's logits on
 clean images, wrong triggers and noise. True labels, above all on the parent's hardest images, win back lost accuracy.
-MNTD still finds these trojans; see docs/challenge.md.
+MNTD still finds these trojans; see docs/figures.md.
 """
 
 from dataclasses import replace
