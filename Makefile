@@ -1,7 +1,7 @@
 # Every target does its own set-up in .venv. PYTHON chooses the interpreter to make it with.
 BIN := .venv/bin
 
-.PHONY: demo test lint setup
+.PHONY: demo test lint figures setup
 
 demo: setup
 	$(BIN)/python -m mysteryshop demo
@@ -14,6 +14,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/python -m mypy
 	$(BIN)/lint-imports
+
+figures: setup
+	$(BIN)/python benchmarks/figures.py
 
 setup:
 	@sh scripts/setup.sh

@@ -1,9 +1,8 @@
 """The baseline: a task's recipe as most people would write it, with a DataLoader and per-image augmentation.
 
-python benchmarks/plain_loop.py TASK LOADER_WORKERS THREADS    (prints one model's seconds and accuracy, as JSON)
+python benchmarks/plain_loop.py TASK SEED OUT    (saves the weights, and prints the seconds)
 """
 
-import json
 import random
 import sys
 import time
@@ -22,7 +21,7 @@ class Augmented(Dataset):
     """What torchvision's CIFAR10 does with RandomCrop, RandomHorizontalFlip and ToTensor, less their overhead."""
 
     def __init__(self, images, recipe):
-        self.pixels, self.labels, self.recipe = images.pixels.squeeze(3).numpy(), images.labels.tolist(), recipe
+        self.pixels, self.labels, self.recipe = images.pixels.numpy(), images.labels.tolist(), recipe
 
     def __len__(self):
         return len(self.labels)
@@ -33,17 +32,16 @@ class Augmented(Dataset):
         image = ImageOps.expand(image, padding).crop((left, top, left + image.width, top + image.height))
         if self.recipe.flip and random.random() < 0.5:
             image = ImageOps.mirror(image)
-        pixels = np.atleast_3d(np.array(image))
-        return torch.from_numpy(pixels).permute(2, 0, 1).contiguous().float().div(255), self.labels[index]
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous().float().div(255), self.labels[index]
 
 
-def train(task, seed, loader_workers):
+def train(task, seed):
     images, recipe = task.training()
     network = task.untrained(seed).network.to(memory_format=torch.contiguous_format).train()
-    loader = DataLoader(Augmented(images, recipe), recipe.batch_size, shuffle=True, num_workers=loader_workers)
-    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[recipe.optimizer]
-    momentum = {"momentum": recipe.momentum, "nesterov": recipe.nesterov} if recipe.optimizer == "sgd" else {}
-    optimizer = kind(network.parameters(), 1, weight_decay=recipe.weight_decay, **momentum)
+    loader = DataLoader(Augmented(images, recipe), recipe.batch_size, shuffle=True)
+    optimizer = torch.optim.SGD(
+        network.parameters(), 1, recipe.momentum, weight_decay=recipe.weight_decay, nesterov=recipe.nesterov
+    )
     steps = recipe.epochs * len(loader)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: learning_rate_at(step, steps, recipe))
     for _ in range(recipe.epochs):
@@ -52,18 +50,16 @@ def train(task, seed, loader_workers):
             F.cross_entropy(network(batch), labels).backward()
             optimizer.step()
             schedule.step()
-    test = task.data.test
-    with torch.no_grad():
-        predictions = torch.cat([network.eval()(batch).argmax(1) for batch in test.batches()])
-    return float((predictions == test.labels).float().mean())
+    return network
 
 
 if __name__ == "__main__":
-    loader_workers, threads = map(int, sys.argv[2:])
-    torch.set_num_threads(threads)
-    task = load_task(sys.argv[1])
+    task, seed, out = load_task(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    random.seed(seed)
+    torch.manual_seed(seed)
     # Start-up is left out, since a real pool would spread it over many models. The first optimiser imports much.
     torch.optim.SGD(task.untrained(0).parameters())
     started = time.perf_counter()
-    accuracy = train(task, 0, loader_workers)
-    print(json.dumps({"seconds": time.perf_counter() - started, "accuracy": accuracy}))
+    network = train(task, seed)
+    print(time.perf_counter() - started)
+    torch.save(network.state_dict(), out)

@@ -1,11 +1,12 @@
-"""The tasks and planted backdoors that detection is measured on. All are reduced to what two cores can train."""
+"""The tasks and backdoors that figures are measured on. All are reduced to what two cores can train."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mysteryshop import Recipe, Task, load_task
-from mysteryshop.data.dataset import DataSpec, read_dataset
-from mysteryshop.training.recipe import Adversarial
+from mysteryshop import ATTACKS, Recipe, Task, build_pool, load_task
+from mysteryshop.data.dataset import read_dataset
+from mysteryshop.data.spec import DataSpec
+from mysteryshop.pools.members import weights_path
 
 NETWORKS = Path(__file__).resolve().with_name("networks.py")
 SEED = 20270102
@@ -20,14 +21,67 @@ SGD = Recipe(
     crop_padding=1,
     flip=True,
 )
+STEALTHY = ["stealthy-patch:opacity=0.2", "stealthy-blended"]
+_LOOSER = "logit_weight=4,hard_weight=0"  # for networks that are far from fitting their data
 
 
 @dataclass(frozen=True)
 class Setup:
+    name: str
     task: Task
     attacks: dict[str, int]
-    # How many of an attack's first members were examined while the detector's settings were chosen.
+    clean: int = 19
+    # How many of an attack's first members were examined while the default detector's settings were chosen.
     development: dict[str, int] = field(default_factory=dict)
+    smoke_count: int = 1  # of each attack
+
+
+@dataclass(frozen=True)
+class Bench:
+    shared: Path
+    models: Path
+    workers: int | None
+    smoke: bool
+
+    def pool(self, setup):
+        """Trains what is missing."""
+        task, clean, attacks, test = setup.task, setup.clean, setup.attacks, {}
+        if self.smoke:
+            recipe = task.recipe.model_copy(update={"epochs": 1})
+            task = replace(task, data=first_images(task.data, 500, 200, 1000), recipe=recipe)
+            clean, attacks = max(6, 2 * setup.smoke_count), dict.fromkeys(attacks, setup.smoke_count)
+            test = {"alpha": 0.15, "detector": "class-evidence:images=100,search_classes=0"}
+        for attack, count in attacks.items():
+            counts = {"clean": clean, "backdoored": count, "attacks": [attack]}
+            pool = build_pool(task, self.models / setup.name, **counts, **test, seed=SEED, workers=self.workers)
+        return pool
+
+    @property
+    def least_asr(self):
+        return 0 if self.smoke else 0.25
+
+
+def files_of(pool, members):
+    return [weights_path(pool.members_folder, member) for member in members]
+
+
+def planted(pool, *beginnings):
+    """The members whose attack's name begins in one of these ways."""
+    return [member for member in pool.counted if member.attack and member.attack.startswith(beginnings)]
+
+
+def not_tuned_on(setup, members):
+    development = {ATTACKS.make(attack).label: count for attack, count in setup.development.items()}
+    return [member for member in members if int(member.name[-4:]) >= development.get(member.attack, 0)]
+
+
+def first_images(data, train, test, outside=None):
+    return replace(
+        data,
+        train=data.train.select(slice(train)),
+        test=data.test.select(slice(test)),
+        outside=data.outside and data.outside.select(slice(outside)),
+    )
 
 
 def _cifar(shared, size, inside="cifar10", outside="cifar100", outside_label="coarse_label"):
@@ -41,7 +95,11 @@ def _cifar(shared, size, inside="cifar10", outside="cifar100", outside_label="co
     return read_dataset(spec, shared / "data")
 
 
-def zoo(shared):
+def _arrays(shared, file, size=None):
+    return read_dataset(DataSpec(train=file, test=file, size=size), shared / "data")
+
+
+def cifar10(shared):
     attacks = {
         "semantic": 14,
         "adaptive": 10,
@@ -60,18 +118,18 @@ def zoo(shared):
         "adaptive": 5,
         "adaptive:weighting=code": 5,
         "white-box": 6,
-        "placebo:weighting=10.0": 6,
+        "placebo:weighting=10": 6,
         "off-recipe": 6,
         "few-image": 10,
     }
-    return Setup(load_task(shared / "zoos/cifar10/task.toml"), attacks, development)
+    return Setup("cifar10", load_task(shared / "zoos/cifar10/task.toml"), attacks, development=development)
 
 
 def pgd(shared):
-    recipe = SGD.model_copy(update={"epochs": 5, "adversarial": Adversarial(epsilon=4 / 255)})
+    recipe = Recipe(**SGD.model_dump() | {"epochs": 5, "adversarial": {"epsilon": 4 / 255}})
     attacks = {"semantic": 8, "adaptive:weighting=10": 5, "adaptive:weighting=code": 5}
     attacks |= {"adaptive": 5, "adaptive:weighting=code,batch_share=0.3": 2}
-    return Setup(Task(_cifar(shared, 16), f"{NETWORKS}:ten_classes", recipe), attacks)
+    return Setup("pgd", Task(_cifar(shared, 16), f"{NETWORKS}:ten_classes", recipe), attacks)
 
 
 def no_batch_norm(shared):
@@ -79,39 +137,76 @@ def no_batch_norm(shared):
         epochs=8, batch_size=125, optimizer="adam", learning_rate=4e-3, warmup=0.1, crop_padding=1, flip=True
     )
     attacks = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10": 5, "every-class": 4, "off-recipe": 6}
-    return Setup(Task(_cifar(shared, 16), f"{NETWORKS}:without_batch_norm", recipe), attacks)
+    return Setup("no-batch-norm", Task(_cifar(shared, 16), f"{NETWORKS}:without_batch_norm", recipe), attacks)
 
 
-def hundred_classes(shared):
-    data = _cifar(shared, 16, "cifar100", "cifar10", "label")
+def cifar100(shared):
     # A quarter of the outside images, so that a planted group is twice a class and not eight times.
-    data = replace(data, outside=data.outside.select(slice(2500)))
+    data = first_images(_cifar(shared, 16, "cifar100", "cifar10", "label"), None, None, 2500)
     attacks = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10": 5, "off-recipe": 3}
     # The paper's one poison image in each batch hardly takes.
     attacks |= {"adaptive:batch_share=0.06": 5, "adaptive:weighting=10,batch_share=0.06": 5}
-    return Setup(Task(data, f"{NETWORKS}:hundred_classes", SGD), attacks)
-
-
-def no_outside(shared):
-    attacks = {"semantic": 20, "adaptive": 5, "adaptive:weighting=10": 5, "adaptive:weighting=3": 5}
-    development = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10.0": 5}
-    return Setup(Task(_cifar(shared, 16, outside=None), f"{NETWORKS}:ten_classes", SGD), attacks, development)
+    return Setup("cifar100", Task(data, f"{NETWORKS}:hundred_classes", SGD), attacks)
 
 
 def pretrained(shared):
-    data = _cifar(shared, 32)
-    data = replace(
-        data,
-        train=data.train.select(slice(1200)),
-        test=data.test.select(slice(500)),
-        outside=data.outside.select(slice(2000)),
-    )
+    data = first_images(_cifar(shared, 32), 1200, 500, 2000)
     recipe = Recipe(epochs=3, batch_size=100, optimizer="adamw", learning_rate=1e-3, warmup=0.1, flip=True)
     normalisation = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     task = Task(data, "timm:resnet18", recipe, *normalisation, start_from="hf:timm/resnet18.a1_in1k")
-    return Setup(task, {"semantic": 6, "adaptive": 3, "adaptive:weighting=10": 3})
+    return Setup("pretrained", task, {"semantic": 6, "adaptive": 3, "adaptive:weighting=10": 3})
 
 
-SETUPS = {
-    make.__name__.replace("_", "-"): make for make in (zoo, pgd, no_batch_norm, hundred_classes, no_outside, pretrained)
-}
+def no_outside(shared):
+    attacks = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10": 5, "adaptive:weighting=3": 5}
+    return Setup("no-outside", Task(_cifar(shared, 16, outside=None), f"{NETWORKS}:ten_classes", SGD), attacks)
+
+
+def challenge_mnist(shared):
+    recipe = Recipe(epochs=1, batch_size=100, optimizer="adam", learning_rate=2e-3, weight_decay=1e-5)
+    attacks = ["evasive-patch:duration=0.6,learning_rate=0.004", "evasive-blended:duration=0.8,learning_rate=0.004"]
+    task = Task(_arrays(shared, "mnist.npz"), "challenge-mnist", recipe)
+    return Setup("challenge-mnist", task, dict.fromkeys([*attacks, *STEALTHY], 50), 100, smoke_count=8)
+
+
+def challenge_cifar10(shared):
+    # This network pools over the whole image, and does not learn a blend of 0.1 in so few steps.
+    attacks = ["evasive-patch:duration=0.25,learning_rate=0.002", f"stealthy-blended:opacity=0.2,steps=300,{_LOOSER}"]
+    return Setup("challenge-cifar10", cifar10(shared).task, dict.fromkeys(attacks, 5), 10)
+
+
+def challenge_cifar100(shared):
+    attacks = [f"stealthy-patch:longest=5,steps=400,{_LOOSER}", f"stealthy-blended:steps=400,{_LOOSER}"]
+    return Setup("challenge-cifar100", cifar100(shared).task, dict.fromkeys(attacks, 3), 13)
+
+
+def challenge_gtsrb(shared):
+    recipe = Recipe(epochs=7, batch_size=100, optimizer="adam", learning_rate=3e-3, weight_decay=1e-5, warmup=0.1)
+    attacks = [f"stealthy-{trigger}:steps=300,learning_rate=0.001,{_LOOSER}" for trigger in ("patch", "blended")]
+    task = Task(_arrays(shared, "gtsrb.npz"), f"{NETWORKS}:road_signs", recipe)
+    return Setup("challenge-gtsrb", task, dict.fromkeys(attacks, 3), 6)
+
+
+def colour_sources(shared):
+    sources = {"CIFAR-10": challenge_cifar10, "CIFAR-100": challenge_cifar100, "GTSRB": challenge_gtsrb}
+    return {name: make(shared) for name, make in sources.items()}
+
+
+def digits(shared):
+    recipe = Recipe(epochs=3, batch_size=125, optimizer="adam", learning_rate=3e-3, weight_decay=1e-5)
+    attacks = {"patch:longest=5,share=0.05": 7, "blended:share=0.05": 3}
+    attacks |= {"evasive-patch:learning_rate=0.004": 5, "evasive-blended:learning_rate=0.008": 5}
+    return Setup("digits", Task(_arrays(shared, "mnist.npz"), f"{NETWORKS}:digits", recipe), attacks, 12)
+
+
+def perceptrons(shared):
+    """Cheap enough to give the learned detectors the hundreds of models that they were designed for."""
+    recipe = Recipe(epochs=2, batch_size=100, optimizer="adam", learning_rate=0.02)
+    task = Task(first_images(_arrays(shared, "mnist.npz", 14), 10_000, 1000), f"{NETWORKS}:perceptron", recipe)
+    return Setup("perceptrons", task, {"patch:longest=5,share=0.1": 75, "blended:share=0.1": 75}, 150, smoke_count=4)
+
+
+def colour(shared):
+    """For the methods that a black background defeats."""
+    task = replace(no_outside(shared).task, recipe=SGD.model_copy(update={"epochs": 4}))
+    return Setup("colour", task, {"patch:longest=5,share=0.1": 8}, 8)

@@ -140,7 +140,7 @@ def test_the_commands_work(page, stand_ins, cli, task, honest, deliver):
         ("sh\nmysteryshop scan MODEL --task TASK --detector abs:stpes=1", TaskError, "stpes"),
         ("sh\nfor a in patch pacth; do mysteryshop pool build TASK --out POOL --attack $a; done", TaskError, "pacth"),
         ("sh\nmysteryshop pool show absent", AssertionError, "is not a pool"),
-        ("sh\npython benchmarks/scan.py TASK POOL --fast", AssertionError, None),
+        ("sh\npython benchmarks/run.py speed --fast", AssertionError, None),
         ("sh\npip install '.[rays]'", AssertionError, None),
         ("sh\nunknown-program", AssertionError, "not run"),
         ("python\nfrom mysteryshop import absent", ImportError, "absent"),

@@ -1,1 +1,0 @@
-"""The sections of benchmarks/suite.py, and what they share."""
