@@ -166,3 +166,10 @@ def test_links_and_named_scripts_exist(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+def test_the_readme_repeats_only_counts_that_the_page_of_figures_has():
+    readme, figures = ((ROOT / name).read_text(encoding="utf-8") for name in ("README.md", "docs/figures.md"))
+    counts = re.findall(r"\d+/\d+ \(.*?\)", readme)
+    assert counts
+    assert [count for count in counts if f" {count}" not in figures] == []
