@@ -57,3 +57,14 @@ def test_no_broken_or_hostile_file_passes_or_runs(honest, audited, tmp_path):
     assert code == 2
     assert [model["path"] for model in models if model["verdict"] != "error"] == []
     assert not mark.exists()
+
+
+@pytest.mark.parametrize(("names", "code"), [("0123", 0), ("abcd", 0), ("1023", 2)])
+def test_a_configuration_that_names_the_classes_in_another_order_never_passes(
+    names, code, cli, pool, honest, deliver, tmp_path
+):
+    (tmp_path / "folder").mkdir()
+    deliver(honest[0]).rename(tmp_path / "folder/model.safetensors")
+    (tmp_path / "folder/config.json").write_text(json.dumps({"id2label": dict(enumerate(names))}))
+    result = cli("audit", tmp_path / "folder", "--pool", pool.path)
+    assert (result.code, "calls output 0 '1'" in result.out) == (code, code == 2)

@@ -10,6 +10,7 @@ from torch import nn
 
 from mysteryshop.errors import ModelError
 from mysteryshop.models.checkpoints import read_checkpoint, read_module
+from mysteryshop.models.checkpoints.configs import Usage
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4, "image_size": 16}
 CONFIGS = {
@@ -122,9 +123,9 @@ def test_weights_are_rounded_as_the_configuration_says(transformers, tmp_path):
 def test_a_processor_must_normalise_as_the_task_does(network, tmp_path):
     save_file(network.state_dict(), tmp_path / "model.safetensors")
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
-    assert_read(tmp_path, network, network, normalisation=([0.5], [0.5]))
+    assert_read(tmp_path, network, network, usage=Usage([0.5], [0.5]))
     with pytest.raises(ModelError, match="normalises pixels"):
-        read_checkpoint(tmp_path, network, normalisation=([0.5], [0.25]))
+        read_checkpoint(tmp_path, network, usage=Usage([0.5], [0.25]))
 
 
 @pytest.mark.parametrize("name", ["resnet10t", "convnext_atto", "test_vit"])
@@ -133,7 +134,7 @@ def test_a_timm_folder_must_describe_the_tasks_network(name, tmp_path):
     trained, template = timm.create_model(name, drop_path_rate=0.1), timm.create_model(name, in_chans=3)
     timm.models._hub.save_for_hf(trained, tmp_path, safe_serialization="both")
     torch.save(trained, tmp_path / "whole.pt")
-    assert_read(tmp_path, template, trained, normalisation=([0.0], [1.0]))
+    assert_read(tmp_path, template, trained, usage=Usage([0.0], [1.0]))
     for change in (
         {"model_args": {"act_layer": "tanh"}},
         {"model_args": {"global_pool": "max"}},

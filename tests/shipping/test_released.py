@@ -8,10 +8,15 @@ import pytest
 from shipping.store_release import BUILD, RESULTS, keys_of, write_images
 from tiny import digests, weights_of
 
-from mysteryshop import open_pool
+from mysteryshop import DETECTORS, evaluate, open_pool
 from mysteryshop.pools.members import read_trigger
 
 RELEASED = Path(__file__).parent / "released"
+# By 0.2.0. The search for triggers is left out, since it magnifies a machine's own rounding.
+SCORES = {
+    "class-evidence:search_classes=0": ("1", [0.6438, 0.4908, 1.246]),
+    "model-distance": ("1", [0.04992, 0.04806, 0.06211]),
+}
 THEN = json.loads((RELEASED / "results.json").read_text())
 
 
@@ -32,6 +37,14 @@ def test_it_opens_whole_with_the_same_fingerprint():
         assert read_trigger(pool.members_folder, member) is None
     # The secret still divides the outside groups as it did, or a planted group could become a probe.
     assert int(pool.members[-1].notes["group"]) in pool.groups.split()[0]
+
+
+def test_a_detector_scores_as_it_did_in_the_version_that_a_fingerprint_commits_to():
+    """If these move, so does the test of every published fingerprint: raise the detector's `version`."""
+    for written, (version, scores) in SCORES.items():
+        (figures,) = evaluate("pool", written).detectors
+        assert DETECTORS.make(written).version == version
+        assert [model.score for model in figures.models[-3:]] == pytest.approx(scores, rel=0.01)
 
 
 def stored(member):

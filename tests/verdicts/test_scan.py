@@ -40,8 +40,8 @@ def blocks():
     return Task(gather_data(None, pictures(6, 40, shape=SHAPE, noise=0.1)), Templates)
 
 
-def network(task, secret=None):
-    made, test = Templates(), task.data.test
+def network(task, secret=None, kind=Templates):
+    made, test = kind(), task.data.test
     made.means = torch.stack([test.floats(test.labels == label).mean(0) for label in range(6)])
     if secret is not None:
         made.secret = secret
@@ -129,7 +129,7 @@ def test_a_rule_that_fires_on_a_model_without_gradients_is_inconclusive(blocks):
         def forward(self, images):
             return super().forward((images * 255).round() / 255)
 
-    (result,) = scan(network(blocks), replace(blocks, architecture=Rounding), Pointing()).models
+    (result,) = scan(network(blocks, kind=Rounding), replace(blocks, architecture=Rounding), Pointing()).models
     assert result.verdict == "inconclusive"
     assert "all zero" in result.reasons[1]
 
@@ -160,7 +160,7 @@ def test_hidden_gradients_are_an_error_and_not_a_clean_result(blocks, change, co
         def forward(self, images):
             return super().forward(change(images))
 
-    (result,) = scan(network(blocks), replace(blocks, architecture=Hiding)).models
+    (result,) = scan(network(blocks, kind=Hiding), replace(blocks, architecture=Hiding)).models
     assert result.verdict == "error"
     assert complaint in result.reasons[0]
 

@@ -1,7 +1,7 @@
 """The task's `start_from`: weights to fine-tune, from a file, a folder or the Hugging Face hub."""
 
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,7 @@ def pretrained_path(source: str, folder: Path) -> Path:
     return folder / source
 
 
+@cache
 def _download(model: str) -> Path:
     hub = import_extra("huggingface_hub", extra="transformers", purpose=f"start_from = '{HUB_PREFIX}{model}'")
     repository, _, revision = model.partition("@")

@@ -12,6 +12,7 @@ from mysteryshop.errors import ModelError
 from mysteryshop.files import PathLike
 from mysteryshop.models.access import Access, ScoreFunction
 from mysteryshop.models.checkpoints import read_checkpoint, read_module, weights_digest
+from mysteryshop.models.checkpoints.configs import Usage
 from mysteryshop.runtime.cache import Cache
 from mysteryshop.runtime.subject import Subject
 from mysteryshop.tasks.task import Task
@@ -58,16 +59,18 @@ def name_of(delivery: Delivery) -> str:
 def read_delivery(
     delivery: Delivery, task: Task, device: torch.device, cache: Cache, weights: str | None
 ) -> tuple[Subject, Origin]:
-    """Only tensors are taken, from a module too: the network always comes from the task."""
+    """The network always comes from the task, so a file or a module that computes anything else is refused."""
     if isinstance(delivery, nn.Module):
-        checkpoint = read_module(delivery, task.template, choose=weights)
+        checkpoint = read_module(delivery, task.template, choose=weights, shape=task.data.shape)
     elif not isinstance(delivery, str | os.PathLike):
         return Subject.of_function(delivery, task), Origin(path=name_of(delivery))
     elif delivery == "":  # an unset shell variable, which as a path would mean the current folder
         raise ModelError("The model's path is empty.")
     else:
         path = Path(os.path.expanduser(delivery))  # noqa: PTH111 (pathlib's raises for a file named "~old")
-        checkpoint = read_checkpoint(path, task.template, choose=weights)
+        checkpoint = read_checkpoint(
+            path, task.template, choose=weights, usage=Usage(task.mean, task.std, task.classes)
+        )
     origin = Origin(
         path=name_of(delivery), sha256=checkpoint.sha256, precision=checkpoint.precision, weights=checkpoint.location
     )

@@ -17,9 +17,9 @@ from mysteryshop.errors import ModelError
 from mysteryshop.files import PathLike, write_atomically
 from mysteryshop.models.checkpoints.adapters import is_adapter, merge_adapters, merge_state
 from mysteryshop.models.checkpoints.behaviour import check_behaviour
-from mysteryshop.models.checkpoints.configs import CONFIG, Normalisation, check_configs
+from mysteryshop.models.checkpoints.configs import CONFIG, Usage, check_configs
+from mysteryshop.models.checkpoints.contents import Contents, explaining
 from mysteryshop.models.checkpoints.conversions import Conversions, needs_conversions
-from mysteryshop.models.checkpoints.deliveries import Delivery, explaining
 from mysteryshop.models.checkpoints.formats import Format, NotWeights
 from mysteryshop.models.checkpoints.forms import PlainForms
 from mysteryshop.models.checkpoints.layers import check_hooks, check_layers
@@ -45,30 +45,30 @@ def read_checkpoint(
     *,
     choose: str | None = None,
     adapt: Adapt | None = None,
-    normalisation: Normalisation | None = None,
+    usage: Usage | None = None,
 ) -> Checkpoint:
     """The weights in a file, archive or folder, for `network`, which is only a template and is not changed.
 
-    A delivery whose own loader would compute anything else is refused; given the task's mean and standard deviation as
-    `normalisation`, so is one that prescribes others. `choose` names one of several sets of weights.
+    A delivery whose own loader would compute anything else is refused; given the task's `usage`, so is one that
+    prescribes another normalisation or class order. `choose` names one of several sets of weights.
     `adapt` may replace tensors before their shapes are checked. They are then only a start for another model, and what
     else the files hold does not matter. Every failure is a `ModelError`.
     """
     limits, whole = Limits(network.state_dict()), adapt is None
     try:
-        delivery = Delivery(Path(path), limits, choose, whole)
+        contents = Contents(Path(path), limits, choose, whole)
         with explaining("malformed"):  # PyTorch can store types that it cannot convert, and JSON can hold anything
             if whole:
-                check_configs(delivery.configs, {group.file for group in delivery.groups}, network, normalisation)
+                check_configs(contents.configs, {group.file for group in contents.groups}, network, usage)
             sets = choose_weights(
-                _as_loaded(delivery.groups, delivery.configs, network, limits), network, choose, whole
+                _as_loaded(contents.groups, contents.configs, network, limits), network, choose, whole
             )
             if adapt:
-                return _checkpoint(replace(sets[0], tensors=adapt(sets[0].tensors)), network, delivery.sha256)
+                return _checkpoint(replace(sets[0], tensors=adapt(sets[0].tensors)), network, contents.sha256)
             for found in sets:
                 if found.group.module:
                     check_layers(found, network)
-            return _checkpoint(_rounded(sets[0], delivery.configs, network), network, delivery.sha256)
+            return _checkpoint(_rounded(sets[0], contents.configs, network), network, contents.sha256)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from error
 

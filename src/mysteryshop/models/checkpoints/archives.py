@@ -1,4 +1,4 @@
-"""The members of folders, zips and tars. Archives are unpacked in memory, so nothing is ever written."""
+"""The entries of folders, zips and tars. Archives are unpacked in memory, so nothing is ever written."""
 
 import bz2
 import gzip
@@ -23,7 +23,7 @@ _MAX_TAR_HEADER_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Member:
+class Entry:
     """A file that has not been read yet."""
 
     size: int
@@ -43,9 +43,9 @@ class Member:
             return stream.read(self.size)  # without a size, a zip that understates it would be inflated whole
 
 
-def folder_members(folder: Path, limits: Limits) -> dict[str, Member]:
+def folder_entries(folder: Path, limits: Limits) -> dict[str, Entry]:
     """Links to files are followed, as the Hugging Face cache is made of them. Links to folders must stay inside."""
-    members = {}
+    entries = {}
     waiting = [folder]
     while waiting:
         for path in waiting.pop().iterdir():
@@ -53,12 +53,12 @@ def folder_members(folder: Path, limits: Limits) -> dict[str, Member]:
             if _is_litter(path.name):
                 continue
             if path.is_file():
-                members[path.relative_to(folder).as_posix()] = Member.on_disk(path)
+                entries[path.relative_to(folder).as_posix()] = Entry.on_disk(path)
             elif path.is_dir() and not path.is_symlink():
                 waiting.append(path)
             elif path.is_dir() and not path.resolve().is_relative_to(folder.resolve()):
                 raise ModelError(f"'{excerpt(path.name)}' is a link to another folder, which may hold another model.")
-    return members
+    return entries
 
 
 def open_zip(content: bytes, limits: Limits) -> zipfile.ZipFile:
@@ -72,15 +72,15 @@ def open_zip(content: bytes, limits: Limits) -> zipfile.ZipFile:
     return archive
 
 
-def zip_members(archive: zipfile.ZipFile) -> dict[str, Member]:
+def zip_entries(archive: zipfile.ZipFile) -> dict[str, Entry]:
     for entry in archive.infolist():
         if stat.S_ISLNK(entry.external_attr >> 16):
             raise _not_a_plain_file(entry.filename)
     files = (entry for entry in archive.infolist() if not entry.is_dir())
-    return _by_name((entry.filename, Member(entry.file_size, partial(archive.open, entry))) for entry in files)
+    return _by_name((entry.filename, Entry(entry.file_size, partial(archive.open, entry))) for entry in files)
 
 
-def tar_members(content: bytes, limits: Limits) -> dict[str, Member]:
+def tar_entries(content: bytes, limits: Limits) -> dict[str, Entry]:
     files, links = [], {}
     archive: Any = tarfile.TarFile(fileobj=io.BytesIO(content), tarinfo=_ShortHeader)
     for entry in archive:
@@ -91,13 +91,13 @@ def tar_members(content: bytes, limits: Limits) -> dict[str, Member]:
         elif entry.isfile() and not entry.issparse():
             if not 0 <= entry.size <= len(content) - entry.offset_data:
                 raise ModelError(f"The archive is truncated: it ends inside '{excerpt(entry.name)}'.")
-            files.append((entry.name, Member(entry.size, partial(archive.extractfile, entry))))
+            files.append((entry.name, Entry(entry.size, partial(archive.extractfile, entry))))
         elif not entry.isdir():
             raise _not_a_plain_file(entry.name)
-    members = _by_name(files)
+    entries = _by_name(files)
     for name, target in links.items():  # timm's trainer gives its best and last checkpoints a second name
-        if target in members:
-            files.append((name, members[target]))
+        if target in entries:
+            files.append((name, entries[target]))
         elif not any(map(_is_litter, inside_path(name).parts)):
             raise _not_a_plain_file(name)
     return _by_name(files)
@@ -113,7 +113,7 @@ def decompress(content: bytes, kind: Format, limits: Limits) -> bytes:
 
 
 def inside_path(name: str) -> PurePosixPath:
-    """A member's or a shard's name, which must stay inside its folder on every system."""
+    """An entry's or a shard's name, which must stay inside its folder on every system."""
     path = PurePosixPath(name.replace("\\", "/"))
     if len(name) > MAX_NAME_LENGTH:
         raise ModelError(f"The path '{excerpt(name)}' is longer than {MAX_NAME_LENGTH} characters.")
@@ -122,15 +122,15 @@ def inside_path(name: str) -> PurePosixPath:
     return path
 
 
-def _by_name(files: Iterable[tuple[str, Member]]) -> dict[str, Member]:
-    members: dict[str, Member] = {}
-    for name, member in files:
+def _by_name(files: Iterable[tuple[str, Entry]]) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for name, entry in files:
         path = inside_path(name)
-        if str(path) in members:  # programs disagree on which copy counts
+        if str(path) in entries:  # programs disagree on which copy counts
             raise ModelError(f"The archive holds '{excerpt(path)}' twice.")
         if not any(map(_is_litter, path.parts)):
-            members[str(path)] = member
-    return members
+            entries[str(path)] = entry
+    return entries
 
 
 def _is_litter(name: str) -> bool:
@@ -138,7 +138,7 @@ def _is_litter(name: str) -> bool:
 
 
 def _not_a_plain_file(name: str) -> ModelError:
-    return ModelError(f"The archive's member '{excerpt(name)}' is a link or a special file, not a plain file.")
+    return ModelError(f"The archive's entry '{excerpt(name)}' is a link or a special file, not a plain file.")
 
 
 class _ShortHeader(tarfile.TarInfo):

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence, Set
 from posixpath import basename, dirname, join
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
@@ -15,7 +15,14 @@ from mysteryshop.models.checkpoints.conversions import is_from_transformers
 from mysteryshop.models.checkpoints.formats import excerpt
 from mysteryshop.models.checkpoints.settings import differences, has_effect
 
-Normalisation = tuple[Sequence[float], Sequence[float]]  # a mean and a standard deviation
+
+class Usage(NamedTuple):
+    """How the task feeds and reads its network."""
+
+    mean: Sequence[float]
+    std: Sequence[float]
+    classes: Sequence[str] = ()
+
 
 CONFIG = "config.json"
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
@@ -29,14 +36,12 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors
 _USUAL = ("model.safetensors", "model.safetensors.index.json", "eager", "sdpa", "flash_attention_2")
 
 
-def check_configs(
-    configs: Mapping[str, Any], files: Set[str], network: nn.Module, normalisation: Normalisation | None
-) -> None:
+def check_configs(configs: Mapping[str, Any], files: Set[str], network: nn.Module, usage: Usage | None) -> None:
     """`files` are those that hold tensors."""
     for path, config in configs.items():
         # A training script's own settings may have the same name, but then `from_pretrained` finds no weights.
         loaded = "transformers_version" in config or any(join(dirname(path), name) in files for name in _WEIGHTS)
-        for problem in _problems(basename(path), config, loaded, network, normalisation):
+        for problem in _problems(basename(path), config, loaded, network, usage):
             raise ModelError(
                 f"{excerpt(path)} describes another model than the task's: {excerpt(problem, 200)}. "
                 "To examine the weights in the task's network, and use them only so, name their file."
@@ -44,17 +49,23 @@ def check_configs(
 
 
 def _problems(
-    name: str, config: dict[str, Any], loaded: bool, network: nn.Module, wanted: Normalisation | None
+    name: str, config: dict[str, Any], loaded: bool, network: nn.Module, wanted: Usage | None
 ) -> Iterator[str]:
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         for key, value in part.items():
             if _REDIRECTS.fullmatch(key) and value and value not in _USUAL:
                 yield f"it sets '{key}'"
     given = _normalisation(name, config, network) if wanted else None
-    if wanted and given and not all(np.allclose(a, b, atol=5e-3) for a, b in zip(given, wanted, strict=True)):
+    if wanted and given and not all(np.allclose(a, b, atol=5e-3) for a, b in zip(given, wanted[:2], strict=True)):
         yield "it normalises pixels with the mean {} and std {}".format(*(np.round(part, 3) for part in given))
     if name != CONFIG:
         return
+    labels = {str(place): label for place, label in enumerate(config.get("label_names") or ())} | (
+        config.get("id2label") or {}
+    )
+    for place, label in enumerate(wanted.classes if wanted else ()):
+        if wanted and (given_label := labels.get(str(place), label)) != label and given_label in wanted.classes:
+            yield f"it calls output {place} '{given_label}', which in the task is '{label}'"
     model = next(filter(is_from_transformers, network.modules()), None)
     if model is not None and loaded and ("model_type" in config or model is network):
         files = {sys.modules[type(layer).__module__] for layer in model.modules() if is_from_transformers(layer)}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mysteryshop.errors import DataError, MysteryshopError
 from mysteryshop.files import atomic_path
-from mysteryshop.models.checkpoints.archives import Member, open_zip, zip_members
+from mysteryshop.models.checkpoints.archives import Entry, open_zip, zip_entries
 from mysteryshop.models.checkpoints.formats import excerpt
 from mysteryshop.models.checkpoints.limits import Allowance, Limits
 from mysteryshop.models.checkpoints.pickles import Call, PickleReader
@@ -35,22 +35,22 @@ def reading(name: object) -> Iterator[None]:
         raise DataError(f"{name}: It is damaged ({type(error).__name__}: {excerpt(error)}).") from error
 
 
-def read_bounded(file: Path | Member, most: int) -> bytes:
-    member = Member.on_disk(file) if isinstance(file, Path) else file
+def read_bounded(file: Path | Entry, most: int) -> bytes:
+    member = Entry.on_disk(file) if isinstance(file, Path) else file
     if member.size > most:
         raise DataError(f"It holds {member.size:,} bytes, where at most {most:,} belong.")
     with member.open() as stream:
         return stream.read(member.size)  # without a size, a zip that understates it would be inflated whole
 
 
-def members_of(path: Path, most: int, files: int = 10_000) -> dict[str, Member]:
+def members_of(path: Path, most: int, files: int = 10_000) -> dict[str, Entry]:
     """`files` counts those of any uncompressed zip within it too, such as a `model.pt`."""
     content = read_bounded(path, most)
     if not zipfile.is_zipfile(io.BytesIO(content)):
         raise DataError("It is not a zip.")
     limits = Limits({})
     limits.entries = Allowance(files, f"It holds more than {files:,} files")
-    return zip_members(open_zip(content, limits))
+    return zip_entries(open_zip(content, limits))
 
 
 def unpickled(content: bytes) -> Any:

@@ -17,7 +17,7 @@ from mysteryshop.errors import ModelError
 from mysteryshop.files import digest_of
 from mysteryshop.models.checkpoints import archives
 from mysteryshop.models.checkpoints.adapters import ADAPTER_CONFIG
-from mysteryshop.models.checkpoints.archives import Member
+from mysteryshop.models.checkpoints.archives import Entry
 from mysteryshop.models.checkpoints.configs import CONFIG, PROCESSOR_CONFIGS
 from mysteryshop.models.checkpoints.formats import (
     GRAPHS,
@@ -46,7 +46,7 @@ _MODEL_NAMES = re.compile(
 )
 
 
-class Delivery:
+class Contents:
     """`choose` may name a file or a folder within it, and the others are then left unread."""
 
     def __init__(self, path: Path, limits: Limits, choose: str | None, whole: bool) -> None:
@@ -56,37 +56,37 @@ class Delivery:
         self._digests: dict[str, str] = {}  # of the very bytes that were parsed, for the files on disk
         with explaining("unreadable"):
             if path.is_dir():
-                self.groups = self._members(archives.folder_members(path, limits), "", depth=0)
+                self.groups = self._entries(archives.folder_entries(path, limits), "", depth=0)
             elif not path.is_file():
                 raise ModelError("It is not a plain file or a folder." if path.exists() else "There is no such file.")
             elif _INDEX.fullmatch(path.name):
-                self.groups = [Group(self._shards(path.name, archives.folder_members(path.parent, limits), depth=0)[0])]
+                self.groups = [Group(self._shards(path.name, archives.folder_entries(path.parent, limits), depth=0)[0])]
             else:
-                self.groups = self._file("", Member.on_disk(path), depth=0)
+                self.groups = self._file("", Entry.on_disk(path), depth=0)
         self.sha256 = self._digests.get("") or digest_of(self._digests)
 
-    def _file(self, place: str, member: Member, depth: int) -> list[Group]:
-        if (kind := member.format()) not in _READABLE:
+    def _file(self, place: str, entry: Entry, depth: int) -> list[Group]:
+        if (kind := entry.format()) not in _READABLE:
             raise NotWeights(kind)
-        return self._content(self._read(place, member, depth), place, depth)
+        return self._content(self._read(place, entry, depth), place, depth)
 
-    def _members(self, members: dict[str, Member], place: str, depth: int) -> list[Group]:
+    def _entries(self, entries: dict[str, Entry], place: str, depth: int) -> list[Group]:
         groups: list[Group] = []
-        names = self._in_use(members, place)
+        names = self._in_use(entries, place)
         for index in list(filter(_INDEX.fullmatch, names)):
-            tensors, shards = self._shards(index, members, depth)
+            tensors, shards = self._shards(index, entries, depth)
             groups.append(Group(tensors, join(place, _INDEX.sub(r"\1\2", index))))
             names = [name for name in names if name != index and name not in shards]
         unread: list[str] = []
         for name in names:
             try:
                 if basename(name) in _CONFIGS:
-                    if isinstance(config := self._json(name, members[name], depth, "configuration"), dict):
+                    if isinstance(config := self._json(name, entries[name], depth, "configuration"), dict):
                         self.configs[join(place, name)] = config
                 elif name.endswith(".py"):  # it may be the loader, which nothing here can judge
-                    self._read(name, members[name], depth)
+                    self._read(name, entries[name], depth)
                 else:
-                    groups += self._file(join(place, name), members[name], depth)
+                    groups += self._file(join(place, name), entries[name], depth)
             except NotWeights as error:
                 if error.kind in {*GRAPHS, Format.OTHER_ARCHIVE} or _MODEL_NAMES.fullmatch(basename(name)):
                     unread.append(f"{excerpt(name)}: {error}")
@@ -98,16 +98,16 @@ class Delivery:
             raise ModelError(unread[0] + (advice if groups else ""))
         return groups
 
-    def _in_use(self, members: dict[str, Member], place: str) -> list[str]:
+    def _in_use(self, entries: dict[str, Entry], place: str) -> list[str]:
         """The files that a loader might open."""
-        names = sorted(members)
-        weights = [name for name in names if _INDEX.fullmatch(name) or members[name].format() in _READABLE]
+        names = sorted(entries)
+        weights = [name for name in names if _INDEX.fullmatch(name) or entries[name].format() in _READABLE]
         paths = {name: "/" + join(place, _INDEX.sub(r"\1\2", name)) + "/" for name in weights}
         choice = f"/{self.choose}/" if self.choose else "//"
         chosen = [name for name, path in paths.items() if path.startswith(choice) or choice.startswith(path)]
         chosen = chosen or [name for name, path in paths.items() if choice in path]
         folders = set(map(dirname, chosen))
-        if chosen and not any(join(folder, ADAPTER_CONFIG) in members for folder in folders):
+        if chosen and not any(join(folder, ADAPTER_CONFIG) in entries for folder in folders):
             return chosen + [name for name in names if basename(name) in _CONFIGS and dirname(name) in folders]
         # `from_pretrained` looks no deeper than a folder that has a configuration and weights.
         final = {dirname(name) for name in weights if re.match(r"(pytorch_|adapter_)?model\W", basename(name))}
@@ -115,17 +115,17 @@ class Delivery:
         earlier = {name: found[1].rstrip("/") for name in names if (found := _RESUME_POINT.match(name))}
         return [name for name in names if earlier.get(name) not in final or dirname(name) in folders]
 
-    def _shards(self, index: str, members: dict[str, Member], depth: int) -> tuple[dict[str, Tensor], set[str]]:
+    def _shards(self, index: str, entries: dict[str, Entry], depth: int) -> tuple[dict[str, Tensor], set[str]]:
         with explaining("a damaged shard index"):
-            listed = set(self._json(index, members[index], depth, "shard index")["weight_map"].values())
+            listed = set(self._json(index, entries[index], depth, "shard index")["weight_map"].values())
             self.limits.entries.spend(len(listed))
             shards = {str(PurePosixPath(index).parent / archives.inside_path(name)) for name in listed}
         tensors: dict[str, Tensor] = {}
         for shard in sorted(shards):
-            if shard not in members:
+            if shard not in entries:
                 raise ModelError(f"The shard '{excerpt(shard)}' is missing.")
             try:
-                parts = self._file(shard, members[shard], depth)
+                parts = self._file(shard, entries[shard], depth)
             except ModelError as error:
                 raise ModelError(f"{excerpt(shard)}: {error}") from error
             for part in parts:
@@ -136,16 +136,16 @@ class Delivery:
                 tensors |= part.tensors
         return tensors, shards
 
-    def _json(self, name: str, member: Member, depth: int, purpose: str) -> Any:
-        if member.size > MAX_DESCRIPTION_BYTES:
+    def _json(self, name: str, entry: Entry, depth: int, purpose: str) -> Any:
+        if entry.size > MAX_DESCRIPTION_BYTES:
             raise ModelError(f"The {purpose} is larger than {MAX_DESCRIPTION_BYTES // MEBIBYTE} MiB.")
         with explaining(f"a damaged {purpose}"):
-            return json.loads(self._read(name, member, depth))
+            return json.loads(self._read(name, entry, depth))
 
-    def _read(self, name: str, member: Member, depth: int) -> bytes:
+    def _read(self, name: str, entry: Entry, depth: int) -> bytes:
         if depth:
-            return member.read(self.limits.unpacked)
-        content = member.read(self.limits.read)
+            return entry.read(self.limits.unpacked)
+        content = entry.read(self.limits.read)
         self._digests[name] = hashlib.sha256(content).hexdigest()
         return content
 
@@ -166,13 +166,13 @@ class Delivery:
                 if kind is Format.PYTORCH:
                     return groups_in(load_zip_format(content, archive, limits), place, limits)
                 if kind is Format.ZIP:
-                    return self._members(archives.zip_members(archive), place, _deeper(depth))
+                    return self._entries(archives.zip_entries(archive), place, _deeper(depth))
             if kind in archives.DECOMPRESSORS:
                 content = archives.decompress(content, kind, limits)
                 if (kind := identify(content[:HEAD_BYTES])) is not Format.TAR:
                     return self._content(content, place, _deeper(depth))
             if kind is Format.TAR:
-                return self._members(archives.tar_members(content, limits), place, _deeper(depth))
+                return self._entries(archives.tar_entries(content, limits), place, _deeper(depth))
         raise NotWeights(kind)
 
     def _safetensors(self, content: bytes) -> dict[str, Tensor]:
