@@ -12,6 +12,8 @@ from torch import nn
 from mysteryshop import ATTACKS, Task, gather_data, open_pool
 from mysteryshop.backdoors.poisoning import trigger_attack
 from mysteryshop.data.training_set import NO_CLASS
+from mysteryshop.errors import TaskError
+from mysteryshop.research.challenge.plan import trigger_attacks
 
 
 @trigger_attack
@@ -120,3 +122,12 @@ def test_one_function_in_a_file_is_an_attack_in_worker_processes(task_file, tmp_
         [sys.executable, "-m", "mysteryshop", "pool", "build", task_file, *options], env=environment, check=True
     )
     assert [member.attack for member in open_pool(tmp_path / "pool").members if member.backdoored] == [attack] * 2
+
+
+def test_the_challenge_refuses_other_label_maps():
+    with pytest.raises(TaskError, match="every class to one"):
+        trigger_attacks(["patch:labels=all-to-all"])
+
+
+def test_the_default_share_allows_for_augmentation(task):
+    assert [len(poisoned(each)[0].poison.index) for each in (task, with_recipe(task, flip=True))] == [4, 20]

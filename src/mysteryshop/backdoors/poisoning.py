@@ -22,10 +22,10 @@ from mysteryshop.models.classifier import Classifier
 class TriggerPoisoning(DataPoisoning):
     """Shares are of the whole training set, or as much of that as the eligible classes hold."""
 
-    share: float = Field(0.01, gt=0, le=0.5, description="share of the training images that is poisoned")
+    share: float | None = Field(None, gt=0, le=0.5, description="poisoned; default: 0.05, or 0.01 without augmentation")
     labels: Literal["all-to-one", "source-specific", "all-to-all", "clean-label"] = "all-to-one"
     cover: float | None = Field(
-        None, ge=0, le=0.5, description="share that is stamped but keeps its label; default: `share` if source-specific"
+        None, ge=0, le=0.5, description="stamped but not relabelled; default: `share` if source-specific"
     )
     cover_trigger: Literal["same", "other"] = Field("same", description="other: one of its kind, drawn for each image")
 
@@ -61,14 +61,16 @@ class TriggerPoisoning(DataPoisoning):
 
     def poisoned_with(self, run: Run, trigger: Stamp, goals: Tensor, target: int) -> TrainingSet:
         train, order = run.train, torch.randperm(len(run.train), generator=run.generator)
-        true = train.labels[order]
+        true, recipe = train.labels[order], run.task.recipe
+        unmoved = recipe and not (recipe.crop_padding or recipe.flip or train.margin)  # a trigger that moves takes more
+        share = self.share or (0.01 if unmoved else 0.05)
         eligible = true == target if self.labels == "clean-label" else goals[true] != true
-        poisoned = order[eligible][: max(1, round(self.share * len(train)))]
+        poisoned = order[eligible][: max(1, round(share * len(train)))]
         if not len(poisoned):
             raise TaskError(f"The training images hold none of the classes that '{self.label}' would poison.")
         specific = self.labels == "source-specific"
         spare = ~eligible & (true != target) if specific else ~torch.isin(order, poisoned)
-        covers = order[spare][: round((self.share * specific if self.cover is None else self.cover) * len(train))]
+        covers = order[spare][: round((share * specific if self.cover is None else self.cover) * len(train))]
 
         def other_trigger(images: Tensor) -> Tensor:
             return torch.cat([self.draw_trigger(train.shape, run.generator)(image) for image in images.split(1)])

@@ -84,12 +84,9 @@ def requirements(files: Mapping[str, bytes]) -> str:
     lines = {"torch>=" + ".".join(version("torch").split(".")[:2])}
     for module in imported - local - sys.stdlib_module_names - {"torch"}:
         package = _installed_packages().get(module, [module])[0]
-        lines.add(f"{package}=={version(package).partition('+')[0]}" if _is_pinned(module) else package.lower())
+        pinned = module in LIBRARIES and module in _installed_packages()
+        lines.add(f"{package}=={version(package).partition('+')[0]}" if pinned else package.lower())
     return "".join(f"{line}\n" for line in sorted(lines))
-
-
-def _is_pinned(module: str) -> bool:
-    return module in LIBRARIES and module in _installed_packages()
 
 
 _installed_packages = cache(packages_distributions)

@@ -49,17 +49,13 @@ def _module(path: Path, name: str, giveaways: Giveaways) -> bytes:
 
 
 def _remove_docstrings(tree: ast.Module) -> ast.Module:
-    """In place. Any string that stands alone as a statement counts as one."""
+    """In place. Any constant that stands alone as a statement counts as one."""
     for node in ast.walk(tree):
         for field in ("body", "orelse", "finalbody"):
             if isinstance(block := getattr(node, field, None), list) and block:
-                kept = [item for item in block if not (isinstance(item, ast.Expr) and _is_text(item.value))]
+                kept = [one for one in block if not (isinstance(one, ast.Expr) and isinstance(one.value, ast.Constant))]
                 setattr(node, field, kept or [ast.Pass()])
     return tree
-
-
-def _is_text(node: ast.expr) -> bool:
-    return isinstance(node, ast.Constant) and isinstance(node.value, str)
 
 
 class _TopLevelImports(ast.NodeTransformer):

@@ -2,8 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from statistics import median
 from time import perf_counter
 
@@ -47,15 +46,12 @@ def estimate_pool(task: Task, device: torch.device) -> Estimate:
 
 
 def _seconds_per_step(run: Run) -> float:
-    starts: list[float] = []
+    times: list[float] = []
 
-    def timed(batches: Iterator[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            batch[1].cpu()  # waits for an accelerator to finish the last step
-            starts.append(perf_counter())
-            if len(starts) > _FEWEST_STEPS and starts[-1] - starts[0] > _SECONDS:
-                return
-            yield batch
+    def is_wanted(batch: Batch) -> bool:
+        batch[1].cpu()  # waits for an accelerator to finish the last step
+        times.append(perf_counter())
+        return len(times) <= _FEWEST_STEPS or times[-1] - times[0] <= _SECONDS
 
-    train_steps(run.untrained(), timed(run.batches()), _MOST_STEPS, run.recipe)
-    return median(end - start for start, end in pairwise(starts))
+    train_steps(run.untrained(), takewhile(is_wanted, run.batches()), _MOST_STEPS, run.recipe)
+    return median(end - start for start, end in pairwise(times))

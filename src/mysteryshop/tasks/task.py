@@ -44,7 +44,8 @@ class Task:
         if isinstance(self.architecture, nn.Module):
             raise TaskError(_NOT_FRESH)
         if isinstance(self.architecture, str):
-            name = settled_name(self.architecture, fine_tuned=bool(self.start_from), trained_here=bool(self.recipe))
+            trained_here = bool(self.recipe or self.trainer)
+            name = settled_name(self.architecture, fine_tuned=bool(self.start_from), trained_here=trained_here)
             object.__setattr__(self, "architecture", name)
         try:
             normalisation = Normalisation.model_validate({"mean": self.mean, "std": self.std})

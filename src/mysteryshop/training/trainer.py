@@ -31,10 +31,9 @@ class Trainer(Record):
     @property
     def digest(self) -> str:
         """Changes with the settings and with the code of the class's own methods."""
-        kinds = type(self).__mro__
-        own = [kind for kind in kinds[: kinds.index(Trainer)] if not kind.__module__.startswith("mysteryshop.")]
-        code = [_code(method) for kind in own for method in vars(kind).values() if inspect.isfunction(method)]
-        return digest_of(type(self).__name__, self.model_dump(mode="json"), code)
+        methods = filter(inspect.isfunction, (value for kind in type(self).__mro__ for value in vars(kind).values()))
+        own = [method for method in methods if method.__module__.partition(".")[0] not in ("mysteryshop", "pydantic")]
+        return digest_of(type(self).__name__, self.model_dump(mode="json"), list(map(_code, own)))
 
 
 def _code(function: FunctionType) -> object:

@@ -37,6 +37,8 @@ def trigger_attacks(attacks: Sequence[str | Attack]) -> list[TriggerAttack]:
     for attack in map(ATTACKS.make, [attacks] if isinstance(attacks, str) else attacks):
         if not isinstance(attack, TriggerAttack):
             raise TaskError(f"The attack '{attack.name}' plants no trigger, so it has no place in the challenge.")
+        if getattr(attack, "labels", None) in ("source-specific", "all-to-all"):
+            raise TaskError(f"The challenge's triggers send every class to one, which '{attack.label}' does not.")
         chosen[attack.label] = attack
     return list(chosen.values())
 
