@@ -193,3 +193,9 @@ def test_of_two_heads_the_first_counts_and_otherwise_it_is_an_error():
         trace_wiring(Written(lambda net, x: (net.features(x), *heads(net, x)), 2), (1, 8, 8), 2)
     with pytest.raises(TaskError, match="has 2 outputs, but the data has 5 classes"):
         trace_wiring(Written(heads, 2), (1, 8, 8), 5)
+
+
+def test_lazy_layers_in_a_function_get_their_size():
+    data = gather_data(*(pictures(2, 10, seed=seed) for seed in (0, 1)))
+    task = Task(data, lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(2)), RECIPE)
+    assert trained(task)["1.weight"].shape == (2, 192)

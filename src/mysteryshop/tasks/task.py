@@ -13,7 +13,7 @@ from mysteryshop.data.dataset import TaskData, read_dataset
 from mysteryshop.data.images import Images
 from mysteryshop.errors import TaskError
 from mysteryshop.files import PathLike, digest_of
-from mysteryshop.models.architectures import architecture_digest, build_network, network_digest
+from mysteryshop.models.architectures import architecture_digest, build_network, network_digest, size_lazy_layers
 from mysteryshop.models.architectures.libraries import SCRATCH, plain_name, settled_name
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.models.pretrained import load_pretrained, pretrained_digest
@@ -153,7 +153,7 @@ class Task:
             torch.default_generator.manual_seed(seed)
             if isinstance(self.architecture, str):
                 return build_network(self.architecture, self.data.shape, len(self.classes), self.folder)
-            return self.architecture()
+            return size_lazy_layers(self.architecture(), self.data.shape)
 
 
 TaskLike = Task | PathLike

@@ -24,7 +24,7 @@ from mysteryshop.models.architectures.small_vit import SmallViT
 from mysteryshop.models.architectures.user_code import build_from_file, code_digest, source_files
 from mysteryshop.models.architectures.wide_resnet import wide_resnet_28_10, wide_resnet_40_2
 
-__all__ = ["BUILT_IN", "architecture_digest", "build_network", "network_digest", "source_files"]
+__all__ = ["BUILT_IN", "architecture_digest", "build_network", "network_digest", "size_lazy_layers", "source_files"]
 
 BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
     "small-cnn": small_cnn,
@@ -48,7 +48,7 @@ def build_network(name: str, shape: Shape, classes: int, folder: Path) -> nn.Mod
     if library in LIBRARIES and model:
         return build_from_library(library, model, shape, classes, folder)
     if code := _file_and_function(name, folder):
-        return _size_lazy_layers(build_from_file(*code), shape)
+        return size_lazy_layers(build_from_file(*code), shape)
     if name.endswith(".py"):
         raise TaskError(f"The architecture '{name}' must also name a function, as in '{name}:build'.")
     forms = ["file.py:function", *(f"{known}:{model or 'NAME'}" for known in LIBRARIES)]
@@ -81,7 +81,7 @@ def _file_and_function(name: str, folder: Path) -> tuple[Path, str] | None:
     return (folder / file, function) if file.endswith(".py") else None
 
 
-def _size_lazy_layers(network: nn.Module, shape: Shape) -> nn.Module:
+def size_lazy_layers(network: nn.Module, shape: Shape) -> nn.Module:
     """Layers such as `LazyLinear` have no tensors to match or train until an image has passed through."""
     if any(nn.parameter.is_lazy(tensor) for tensor in (*network.parameters(), *network.buffers())):
         try:
