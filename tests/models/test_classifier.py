@@ -170,11 +170,11 @@ def test_code_that_works_in_plain_pytorch_trains_and_gives_gradients(outputs, fo
     torch.testing.assert_close(*(torch.autograd.grad(scores[:, 1].sum(), images) for scores in (logits, expected)))
 
 
-def test_a_scan_reads_a_sigmoid_as_its_logit():
+def test_a_scan_reads_a_sigmoid_as_its_logit(tmp_path):
     data = gather_data(*(pictures(2, 100, shape=(1, 8, 8), seed=seed) for seed in (0, 1)))
     tasks = [Task(data, lambda n=name: Written(WRITTEN[n][1], 1), RECIPE) for name in ("one logit", "sigmoid")]
-    weights = trained(tasks[0])
-    first, second = (scan(task.with_weights(weights).network, task).models[0] for task in tasks)
+    torch.save(trained(tasks[0]), tmp_path / "model.pt")
+    first, second = (scan(tmp_path / "model.pt", task).models[0] for task in tasks)
     assert first.verdict == second.verdict != "error"
     assert first.score == pytest.approx(second.score, abs=0.05)
 
