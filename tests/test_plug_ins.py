@@ -87,6 +87,7 @@ def test_the_trainer_example_trains_a_pool(task, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # so that no worker process starts
     example = {"data": task.data, "make_network": lambda: task.untrained(torch.randint(2**31, ()).item()).network}
+    example["__name__"] = "__main__"  # as in a script
     exec(TRAINER, example)
     members = example["pool"].counted
     assert (len(members), sum(member.backdoored for member in members)) == (6, 1)
