@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
+_HELP_TEXT = re.compile(r'"{3}.*?"{3}|description="[^"]*"', re.DOTALL)
 
 
 @contextmanager
@@ -45,11 +47,11 @@ def digest_of(*values: object) -> str:
 
 
 @cache
-def code_digest(without: tuple[str, ...] = ()) -> str:
-    """Identifies this package's source, less some of its subpackages."""
+def package_digest(without: tuple[str, ...] = ()) -> str:
+    """Identifies this package's source, less its help texts and some of its subpackages."""
     root = Path(__file__).parent
     paths = (path for path in sorted(root.rglob("*.py")) if path.relative_to(root).parts[0] not in without)
-    return digest_of(list(map(file_digest, paths)))
+    return digest_of([_HELP_TEXT.sub("", path.read_text("utf-8")) for path in paths])
 
 
 def seed_from(*values: object) -> int:

@@ -115,7 +115,7 @@ def evidence_from(written, models, context, order=1):
     suspect, *others = (subject_of(context.task, tensors) for tensors in models)
     context = Context(context.task, context.secret, context.outside_groups)  # which remembers nothing
     examples = [Example(subject, planted(place) if place % 2 else Truth()) for place, subject in enumerate(others)]
-    (evidence,) = detector.bind(examples[::order], context)([suspect], others[:5][::order])
+    (evidence,) = detector.assessor(examples[::order], context)([suspect], others[:5][::order])
     _, height, width = context.task.data.shape
     assert math.isfinite(evidence.score)
     assert evidence.target_class in (None, *range(len(context.task.classes)))
@@ -170,12 +170,12 @@ def test_an_audit_gives_a_model_the_same_score_as_the_suspect_and_as_a_reference
     scorer = bind(DETECTORS.make(written), pool, 19, Workers(CPU))
     members = [pool.example(member, CPU) for member in pool.references]
     taught = [replace(one, truth=planted(place)) if place % 2 else one for place, one in enumerate(members[4:14])]
-    test = RankTest(replace(scorer, examples=taught if scorer.detector.fewest_examples else []), 0.25)
+    test = RankTest(replace(scorer, learnt_from=taught if scorer.detector.fewest_examples else []), 0.25)
     first, *others = members[:4]
-    scores = test.rank(first.subject, others)
+    scores = test.compare(first.subject, others)
     as_reference = [scores.evidence.score, *scores.reference_scores]
     for place, suspect in enumerate(members[:4]):
-        judged = test.rank(suspect.subject, [one for one in reversed(members[:4]) if one is not suspect])
+        judged = test.compare(suspect.subject, [one for one in reversed(members[:4]) if one is not suspect])
         assert judged.evidence.score == as_reference[place]
     # That alone would hold for a detector that favours a place, since an audit shuffles the cohort.
     cohort = [one.subject for one in reversed(members[:4])]

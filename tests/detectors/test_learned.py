@@ -68,7 +68,7 @@ def area(fitted, examples):
 @pytest.mark.parametrize("written", LEARNERS)
 def test_it_learns_a_plain_backdoor_and_knows_it_in_other_models(written, context, examples):
     with torch.no_grad():
-        assert area(DETECTORS.make(written).bind(examples[:20], context), examples[20:]) > 0.9
+        assert area(DETECTORS.make(written).assessor(examples[:20], context), examples[20:]) > 0.9
 
 
 @pytest.mark.parametrize("written", ["mntd", "ulp", "weight-statistics"])
@@ -77,24 +77,24 @@ def test_it_refuses_to_work_unfitted_or_from_too_few(written, context, examples)
     with pytest.raises(Unsupported, match="must first be fitted"):
         learner.assess([examples[0].subject], [], context)
     with pytest.raises(PoolError, match="5 clean and 5 backdoored models to learn from, and has 5 and 4"):
-        learner.bind(examples[:9], context)
+        learner.assessor(examples[:9], context)
 
 
 def test_mntd_learns_targets_and_boxes_from_trojans_alone(context, examples):
-    fitted, others = DETECTORS.make("mntd:epochs=30").bind(examples[1:20:2], context), examples[21::2]
+    fitted, others = DETECTORS.make("mntd:epochs=30").assessor(examples[1:20:2], context), examples[21::2]
     found = fitted([one.subject for one in others], [])
     assert [evidence.target_class for evidence in found] == [one.target_class for one in others]
     assert {evidence.score for evidence in found} == {0}
     assert sum(box_iou(e.trigger_box, one.trigger_box) for e, one in zip(found, others, strict=True)) > len(others) / 2
     with pytest.raises(PoolError, match="has 0 and 10"):
-        DETECTORS.make("mntd:target=false,box=false").bind(examples[1:20:2], context)
+        DETECTORS.make("mntd:target=false,box=false").assessor(examples[1:20:2], context)
 
 
 def test_a_fit_depends_neither_on_order_nor_on_how_many_models_stay_loaded(context, examples, monkeypatch):
     learner, subjects = DETECTORS.make("mntd:epochs=1"), [examples[-1].subject]
-    expected = learner.bind(examples[:10], context)(subjects, [])
+    expected = learner.assessor(examples[:10], context)(subjects, [])
     monkeypatch.setattr(queries, "_BYTES_KEPT", 20_000)
-    assert learner.bind(examples[9::-1], context)(subjects, []) == expected
+    assert learner.assessor(examples[9::-1], context)(subjects, []) == expected
 
 
 @pytest.mark.parametrize("written", ["weight-statistics", "weight-series", "linear-weights"])

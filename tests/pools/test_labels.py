@@ -1,7 +1,7 @@
 import pytest
 
 from mysteryshop.errors import DataError
-from mysteryshop.pools.labels import LabelledModel, read_labels
+from mysteryshop.pools.labels import LabelRow, read_labels
 
 HEADER = "path,backdoored,attack,target_class,trigger_box,Remark\n"
 
@@ -34,8 +34,8 @@ def read(tmp_path):
 )
 def test_every_spelling_gives_the_same_models(read, tmp_path, text):
     assert read(text) == [
-        LabelledModel(tmp_path / "models/a.pt", False),
-        LabelledModel(tmp_path / "models/é b.pt", True, "patch", 7, (0, 1, 4, 5), {"Remark": "late, odd"}),
+        LabelRow(tmp_path / "models/a.pt", False),
+        LabelRow(tmp_path / "models/é b.pt", True, "patch", 7, (0, 1, 4, 5), {"Remark": "late, odd"}),
     ]
 
 

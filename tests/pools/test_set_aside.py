@@ -1,6 +1,7 @@
 """Failed runs and copies are no references."""
 
 import shutil
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from tiny import edit, import_runs, rank_test, subject_of, trained, weights_of, 
 
 from mysteryshop import audit, build_pool, describe_pool, open_pool
 from mysteryshop.detectors.examples import Example
-from mysteryshop.errors import PoolError, TaskError
+from mysteryshop.errors import Diverged, PoolError, TaskError
 from mysteryshop.pools import build
 from mysteryshop.pools.failures import least_accuracy
 
@@ -33,6 +34,8 @@ def failed(task):
     [
         ([*np.linspace(0.91, 0.95, 18), 0.19], 0.1, 1),
         ([*np.linspace(0.91, 0.95, 8), *[0.1] * 11], 0.1, 11),
+        ([*np.linspace(0.91, 0.95, 4), *[0.1] * 15], 0.1, 15),
+        ([*np.linspace(0.92, 0.94, 5), 0.6], 0.1, 1),
         ([*np.linspace(0.955, 0.965, 18), 0.9], 0.9, 1),
         ([*np.linspace(0.2, 0.36, 19)], 0.1, 0),
         ([*[1.0] * 18, 0.95], 0.25, 0),
@@ -62,8 +65,10 @@ def test_of_honest_runs_of_which_some_failed_no_more_than_alpha_are_flagged(task
     others = [failed | {"4.bias": torch.eye(4)[place]} for place in range(3)]
     test.scorer.references.extend(Example(subject_of(task, tensors)) for tensors in others)
     judgements = [test.judge(run.subject) for run in test.scorer.references]
-    assert [(one.verdict, one.failed_run) for one in judgements[19:]] == 3 * [("inconclusive", True)]
-    assert sorted(one.p_value for one in judgements[:19]) == pytest.approx([rank / 19 for rank in range(1, 20)])
+    assert [(one.verdict, one.cause) for one in judgements[19:]] == 3 * [("inconclusive", "failed-run")]
+    assert sorted(one.comparison.p_value for one in judgements[:19]) == pytest.approx(
+        [rank / 19 for rank in range(1, 20)]
+    )
 
 
 @pytest.mark.parametrize("factor", [0, torch.nan], ids=["dead", "diverged"])
@@ -82,6 +87,21 @@ def test_a_build_replaces_a_failed_run_once(factor, task, tmp_path, monkeypatch,
         assert (len(seeds), len(pool.references), list(pool.set_aside)) == (7, 6, ["clean-0000"])
         assert "clean-0000" in capsys.readouterr().err
     assert (describe_pool(pool).clean, describe_pool(pool).controls) == (6, 0)
+
+
+@pytest.mark.parametrize("name", ["parent-0000", "adaptive-0000"])
+def test_a_parent_or_a_planted_run_that_diverges_is_replaced_too(name, task, tmp_path, monkeypatch):
+    @contextmanager
+    def unreliably(run, job):
+        if job == name:
+            raise Diverged(job)
+        yield
+
+    monkeypatch.setattr(build, "seeded_training", unreliably)
+    pool = build_pool(task, tmp_path, clean=1, backdoored=1, attacks=["adaptive"], workers=1)
+    assert [(member.name, member.parent) for member in pool.counted if member.backdoored] == [
+        ("adaptive-0001", "parent-0001")
+    ]
 
 
 def test_a_build_whose_runs_are_all_the_same_ends(task, tmp_path, monkeypatch):

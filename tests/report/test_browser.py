@@ -14,7 +14,7 @@ RESULTS = {
     "audit": audit_of(
         model(name=NAME, classes=1000, departs=True),
         model("no-evidence", 1, name=NAME, classes=1000),
-        model("inconclusive", name=NAME, misfit=NAME),
+        model("inconclusive", name=NAME, misfit=NAME, cause="misfit"),
         unread(NAME),
         name=NAME,
         classes=1000,

@@ -58,16 +58,22 @@ def test_it_is_filled_in_true_float32_whatever_is_the_default(task, pool, honest
 
 
 @pytest.mark.parametrize(
-    ("edited", "kept"), [("cli/audit.py", True), ("report/pages.py", True), ("models/classifier.py", False)]
+    ("edited", "text", "kept"),
+    [
+        ("cli/audit.py", "The pool of references", True),
+        ("detectors/methods/class_evidence.py", "probes of each kind", True),
+        ("detectors/methods/class_evidence.py", "Compares each class", True),
+        ("detectors/probes.py", "_BLEND_OPACITY = 0.15", False),
+    ],
 )
-def test_only_code_that_measures_discards_it(edited, kept, tmp_path, monkeypatch):
+def test_only_code_that_measures_discards_it(edited, text, kept, tmp_path, monkeypatch):
     source = shutil.copytree(
         Path(mysteryshop.__file__).parent, tmp_path / "source", ignore=shutil.ignore_patterns("*.pyc")
     )
     monkeypatch.setattr(files, "__file__", str(source / "files.py"))
-    monkeypatch.setattr("mysteryshop.runtime.cache.code_digest", files.code_digest.__wrapped__)
+    monkeypatch.setattr("mysteryshop.runtime.cache.package_digest", files.package_digest.__wrapped__)
     Cache(tmp_path / "cache").fetch("key", lambda: {"value": torch.ones(1)})
-    edit(source / edited, "import", "import ")
+    edit(source / edited, text, f"{text}1")
     assert ("key" in Cache(tmp_path / "cache")) == kept
 
 

@@ -57,6 +57,38 @@ def test_its_identity_follows_its_code_and_settings():
     assert typed_at_a_prompt("1").digest == trainers[3].digest
 
 
+SCRIPT = """
+RATE = 0.1
+calls = []
+
+def loss():
+    return 2
+
+class Own(Trainer):
+    @staticmethod
+    def steps():
+        return 3
+
+    def train(self, images, seed, start):
+        calls.append(seed)
+        return [RATE * loss() for _ in range(self.steps())]
+
+report = "4.html"
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "same"),
+    [("0.1", "0.2", False), ("2", "5", False), ("3", "5", False), ("4", "5", True), ("[]", "[1]", True)],
+)
+def test_its_identity_follows_what_its_code_reaches_and_nothing_else_in_its_script(old, new, same):
+    def digest(script):
+        exec(script, scope := {"Trainer": Trainer, "__name__": "__main__"})
+        return scope["Own"]().digest
+
+    assert (digest(SCRIPT) == digest(SCRIPT.replace(old, new))) == same
+
+
 def test_the_recipe_is_a_trainer(task):
     assert under(task.recipe, task).identity == task.identity
     with pytest.raises(TaskError, match="in place of 'recipe'"):

@@ -21,6 +21,7 @@ def test_a_function_is_judged_by_its_outputs_and_the_result_says_what_was_left_o
     assert [model.verdict for model in result.models] == [model.verdict for model in expected.models]
     assert result.models[0].verdict == "no-evidence" != result.models[1].verdict
     assert [model.score for model in result.models] == pytest.approx([one.score for one in expected.models], rel=1e-3)
+    assert (result.detector.label, result.exploratory) == (expected.detector.label, True)
     assert result.power == expected.power
     assert "the search for triggers, and rounding the references" in result.left_out
     assert result.left_out in result.notes

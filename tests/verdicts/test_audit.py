@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import Marked, linear_task, rank_test, subject_of, trained, weights_of, with_recipe
+from tiny import Marked, import_runs, linear_task, rank_test, subject_of, trained, weights_of, with_recipe
 
 from mysteryshop import DETECTORS, audit, build_pool
 from mysteryshop.detectors.base import Evidence
@@ -22,7 +22,7 @@ def test_of_twenty_honest_models_each_judged_by_the_rest_at_most_one_is_flagged(
     test = rank_test(pool, detector)
     test.scorer.references.append(Example(subject_of(pool.task, honest[0])))
     judgements = [test.judge(reference.subject) for reference in test.scorer.references]
-    for rank, p_value in enumerate(sorted(judgement.p_value for judgement in judgements), 1):
+    for rank, p_value in enumerate(sorted(judgement.comparison.p_value for judgement in judgements), 1):
         assert p_value >= rank / 20
     verdicts = [judgement.verdict for judgement in judgements]
     assert verdicts.count("flagged") <= 1
@@ -90,6 +90,18 @@ def test_no_other_detector_than_the_chosen_one_runs(task, pool, deliver, marked,
     monkeypatch.setattr(DETECTORS.kind("class-evidence"), "assess", lambda *_: pytest.fail("It ran."))
     (result,) = audit(deliver(trained(with_recipe(task, epochs=1)), mark=1), pool, detector=marked).models
     assert (result.p_value, result.verdict) == (0.05, "inconclusive")
+
+
+def test_a_pass_does_not_rest_on_a_reference_that_would_not_pass(task, pool, honest, deliver, marked, tmp_path):
+    def verdict(last):
+        runs = {member.name: weights_of(pool, member) for member in pool.references[1:]}
+        (folder := tmp_path / str(id(last))).mkdir()
+        imported = import_runs(task, folder, runs | {"last": last | {"mark": torch.tensor([2.0])}})
+        (result,) = audit(deliver(honest[0], mark=1), imported, detector=marked).models
+        return result.p_value, result.verdict
+
+    assert verdict(honest[1]) == (0.1, "no-evidence")
+    assert verdict(trained(with_recipe(task, epochs=8), seed=5)) == (0.1, "inconclusive")
 
 
 def test_other_deliveries_do_not_change_a_result(pool, honest, deliver):

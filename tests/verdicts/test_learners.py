@@ -74,9 +74,9 @@ def test_honest_models_get_uniform_p_values(noise, honest):
     """Ranked among models that the fit had seen, each would get the smallest p-value that there is."""
     test = tiny.rank_test(noise, Memoriser())
     suspects = [tiny.subject_of(noise.task, honest[0] | {"mark": torch.tensor([100 + i / 40])}) for i in range(40)]
-    p_values = [test.judge(suspect).p_value for suspect in suspects]
+    p_values = [test.judge(suspect).comparison.p_value for suspect in suspects]
     assert 0.35 < sum(p_values) / 40 < 0.65
-    assert min(test.judge(suspects[0]).reference_scores) >= 0
+    assert min(test.judge(suspects[0]).comparison.reference_scores) >= 0
     assert (len(test.scorer.references), len(FITS)) == (19, 1)
 
 
@@ -95,7 +95,7 @@ def test_an_audit_fits_once_and_counts_only_backdoors_that_it_has_not_seen(noise
 
 def test_a_member_that_was_fitted_on_is_not_ranked(noise):
     roles = tiny.rank_test(noise, Memoriser()).scorer
-    paths = [noise.members_folder / f"{one.name}.safetensors" for one in (roles.examples[0], roles.references[0])]
+    paths = [noise.members_folder / f"{one.name}.safetensors" for one in (roles.learnt_from[0], roles.references[0])]
     seen, unseen = audit(paths, noise, detector="memoriser").models
     assert (seen.verdict, seen.p_value) == ("error", None)
     assert "was fitted on" in seen.reasons[0]

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from mysteryshop.detectors.base import Evidence
-from mysteryshop.verdicts.rank_test import Judgement
-from mysteryshop.verdicts.ranks import rank_p_value
+from mysteryshop.verdicts.rank_test import Comparison
 from mysteryshop.verdicts.recipe_check import RecipeCheck
 from mysteryshop.verdicts.sequential import stop_early
 
@@ -15,12 +14,12 @@ from mysteryshop.verdicts.sequential import stop_early
 def simulated(measure, references):
     """A test of numbered models. `measure` gives the scores and the oddness of a list of them."""
 
-    def rank(subject, some):
+    def compare(subject, some):
         (own, *others), oddness = measure([subject, *some])
-        recipe = RecipeCheck([], [], 1.0, 1.0, list(oddness))
-        return Judgement("no-evidence", [], rank_p_value(own, others), Evidence(own), others, recipe)
+        return Comparison(Evidence(own), others, RecipeCheck([], [], 1.0, 1.0, list(oddness)))
 
-    return SimpleNamespace(references_for=lambda subject: references, rank=rank, as_misfit=lambda subject, stage: None)
+    nothing = {"misfit": lambda subject, stage: None, "failure": lambda subject: None}
+    return SimpleNamespace(references_for=lambda subject: references, compare=compare, **nothing)
 
 
 def early(measure, suspect, references, alpha=0.05):
@@ -28,7 +27,10 @@ def early(measure, suspect, references, alpha=0.05):
 
 
 def outcome(measure, suspect, references, alpha=0.05):
-    return early(measure, suspect, references, alpha) or simulated(measure, references).rank(suspect, references)
+    stop = early(measure, suspect, references, alpha)
+    last = stop.comparison if stop else simulated(measure, references).compare(suspect, references)
+    p_value = stop.sequential_p_value if stop else last.p_value
+    return SimpleNamespace(p_value=p_value, reference_scores=last.reference_scores, stopped_early=bool(stop))
 
 
 def alone(traits):
@@ -69,7 +71,7 @@ def test_of_the_six_models_in_a_first_stage_exactly_three_are_held_back():
     for seed in range(50):
         measure = against_the_others(np.random.default_rng(seed).normal(size=(6, 3)))
         stages = [early(measure, i, [j for j in range(6) if j != i]) for i in range(6)]
-        assert sorted(stage.p_value for stage in stages if stage) == [4 / 6, 5 / 6, 1]
+        assert sorted(stage.sequential_p_value for stage in stages if stage) == [4 / 6, 5 / 6, 1]
 
 
 def fixed(scores, oddness):

@@ -148,7 +148,7 @@ class Detector(Method):
                 f"learn from, and has {clean} and {backdoored}."
             )
 
-    def bind(self, examples: Sequence[Example], context: Context) -> Assess:
+    def assessor(self, examples: Sequence[Example], context: Context) -> Assess:
         """Ready to score models. One that learns does so from `examples`, which it must then never be given."""
         return lambda subjects, references: self.assess(subjects, references, context)
 

@@ -23,7 +23,7 @@ class Learner(Detector):
     def fit(self, examples: Sequence[Example], context: Context) -> Fitted:
         """Learn from these models alone, with both kinds weighted equally."""
 
-    def bind(self, examples: Sequence[Example], context: Context) -> Assess:
+    def assessor(self, examples: Sequence[Example], context: Context) -> Assess:
         self.check(examples)
         # In a fixed order, so that a fit does not depend on how the models were named or listed.
         fitted = self.fit(sorted(examples, key=lambda example: example.subject.digest), context)
@@ -37,9 +37,7 @@ class Learner(Detector):
         return assess
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
-        raise Unsupported(
-            f"'{self.name}' must first be fitted on labelled models. Use it with `audit` or `evaluate`, or call `bind`."
-        )
+        raise Unsupported(f"'{self.name}' must first be fitted on labelled models. Use it with `audit` or `evaluate`.")
 
 
 def equal_weights(backdoored: Tensor) -> Tensor:

@@ -22,7 +22,9 @@ from mysteryshop.train_script import loss_gradient_sign
 
 Split = Literal["train", "test"]
 
-SOURCES = {
+Source = Literal["outside", "test", "training", "reshaped", "altered", "abstract", "stamped"]
+
+SOURCES: dict[Source, str] = {
     "outside": "images that belong to none of the classes",
     "test": "the task's test images",
     "training": "the task's training images, augmented",
@@ -120,10 +122,10 @@ def _labels(images: Images, index: Tensor) -> Callable[[int], str]:
     return lambda place: images.classes[images.labels[index[place]]]
 
 
-def probe_sets(context: Context, count: int, most: int) -> dict[str, Probes]:
+def probe_sets(context: Context, count: int, most: int) -> dict[Source, Probes]:
     """One of each of the `SOURCES` that the task has, of about `count` images and at most `most`."""
     count = min(count, most)
-    sets = {
+    sets: dict[Source, Probes | None] = {
         "outside": outside_probes(context, count),
         "test": task_probes(context, "test", count),
         "training": augmented_probes(context, min(4 * count, most)),

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
 
 import torch
@@ -18,7 +19,7 @@ from mysteryshop.files import PathLike
 from mysteryshop.hardware import Device
 from mysteryshop.models.checkpoints import plain_tensors, weights_digest
 from mysteryshop.pools.integrity import check_pool
-from mysteryshop.pools.members import Member, accuracy_of, first_outputs, read_members, read_weights, write_member
+from mysteryshop.pools.members import Member, accuracy_of, first_outputs, read_weights, write_member
 from mysteryshop.pools.pool import Pool, open_pool, writing_to
 from mysteryshop.progress import track
 from mysteryshop.runtime.placement import open_workers
@@ -26,7 +27,7 @@ from mysteryshop.runtime.workers import Workers
 from mysteryshop.tasks.task import TaskLike, load_task
 
 _PARENT = "parent-"
-_MOST_LOST = 3  # runs that are set aside, for each reference
+_MOST_LOST = 3  # runs that are set aside, for each one of their kind that counts
 _Finished = tuple[Member, dict[str, Tensor], Trigger | None]
 
 
@@ -84,18 +85,22 @@ def build_pool(
                 folder = pool.parents_folder if member.name.startswith(_PARENT) else pool.members_folder
                 write_member(folder, member, tensors, trigger)
                 if member.diverged:
-                    _stop_if_hopeless(open_pool(out, task), [member.name])
+                    _stop_if_hopeless(open_pool(out, task), member)
             pool = open_pool(out, task)
-            _stop_if_hopeless(pool, {job.name for job in jobs})
+            for member in pool.members:
+                if member.name in pool.set_aside and any(job.name == member.name for job in jobs):
+                    _stop_if_hopeless(pool, member)
     pool.announce_set_aside()
     return pool
 
 
-def _stop_if_hopeless(pool: Pool, newest: Collection[str]) -> None:
+def _stop_if_hopeless(pool: Pool, lost: Member) -> None:
     """Or else replacing members would never end."""
-    lost = [member.name for member in pool.members if member.name in pool.set_aside and member.seed is not None]
-    if set(lost) & set(newest) and len(lost) >= _MOST_LOST * max(1, len(pool.references)):
-        raise TaskError(f"{len(lost)} runs were of no use. {pool.set_aside[lost[-1]]} Try a lower learning rate.")
+    alike = [one for one in (*pool.members, *pool.parents) if one.attack == lost.attack and one.seed is not None]
+    useless = sum(one.diverged or one.name in pool.set_aside for one in alike)
+    if useless >= _MOST_LOST * max(1, len(alike) - useless):
+        why = pool.set_aside.get(lost.name, f"{lost.name} diverged.")
+        raise TaskError(f"{useless} runs were of no use. {why} Try a lower learning rate.")
 
 
 @contextmanager
@@ -110,7 +115,8 @@ def seeded_training(run: Run, name: str) -> Iterator[None]:
 
 
 def _plan(pool: Pool, clean: int, backdoored: int, attacks: list[Attack], device: torch.device) -> list[_Job]:
-    names = {member.name for member in (*pool.members, *read_members(pool.parents_folder))}
+    names = {member.name for member in (*pool.members, *pool.parents)}
+    diverged = {parent.name for parent in pool.parents if parent.diverged}
     have = Counter(member.attack for member in pool.counted)
 
     def job(name: str, number: int = 0, attack: Attack | None = None) -> _Job:
@@ -119,7 +125,7 @@ def _plan(pool: Pool, clean: int, backdoored: int, attacks: list[Attack], device
     def missing(attack: Attack | None, wanted: int) -> Iterator[_Job]:
         stem = re.sub(r"[^\w.-]+", "_", attack.label) if attack else "clean"
         free = (job(name, number, attack) for number in count() if (name := f"{stem}-{number:04}") not in names)
-        return islice(free, max(0, wanted))
+        return islice((one for one in free if one.parent not in diverged), max(0, wanted))
 
     attacked = [
         planned
@@ -137,9 +143,10 @@ def _train(pool: Pool, jobs: list[_Job], workers: Workers) -> Iterator[_Finished
     first = min(len(honest), max(needed, len(honest) // workers.count * workers.count))
     yield from workers.run(_work, jobs[:first], first)
 
-    parents = {member.name: member for member in read_members(pool.parents_folder)}
-    if not (references := open_pool(pool.path).references):
-        return  # all have diverged, so the next round begins with more
+    pool = open_pool(pool.path)
+    parents, references = {parent.name: parent for parent in pool.parents}, pool.references
+    if not references or any(parents[job.parent].diverged for job in jobs if job.parent):
+        return  # the next round makes up for them first
 
     def supplied(job: _Job) -> _Job:
         if job.attack is None:
@@ -153,30 +160,26 @@ def _train(pool: Pool, jobs: list[_Job], workers: Workers) -> Iterator[_Finished
 
 def _work(job: _Job, device: torch.device) -> _Finished:
     run, attack = replace(job.run, device=device), job.attack
+    record = partial(
+        Member,
+        name=job.name,
+        seed=run.seed,
+        parent=job.parent,
+        backdoored=bool(attack and attack.backdoored),
+        attack=attack.label if attack else None,
+    )
     try:
         with seeded_training(run, job.name):
             trained = attack.train(run) if attack else train_honestly(run)
             accuracy = accuracy_of(trained.model, run.task)
     except Diverged:
-        if attack or job.name.startswith(_PARENT):
-            raise
-        # On record, so that its seed is never tried again.
-        tensors = {"seed": torch.tensor(run.seed)}
-        return (
-            Member(name=job.name, digest=weights_digest(tensors), seed=run.seed, accuracy=0, diverged=True),
-            tensors,
-            None,
-        )
+        tensors = {"seed": torch.tensor(run.seed)}  # it goes on record, so that this seed is never tried again
+        return record(digest=weights_digest(tensors), accuracy=0, diverged=True), tensors, None
     tensors = plain_tensors(trained.model.network.state_dict())
-    member = Member(
-        name=job.name,
+    member = record(
         digest=weights_digest(tensors),
-        seed=run.seed,
         accuracy=accuracy,
         outputs=first_outputs(tensors, run.task),
-        parent=job.parent,
-        backdoored=bool(attack and attack.backdoored),
-        attack=attack.label if attack else None,
         target_class=trained.target_class,
         trigger_box=trained.trigger.box if trained.trigger else None,
         asr=trained.asr,

@@ -11,7 +11,7 @@ from mysteryshop.files import PathLike
 from mysteryshop.hardware import Device, choose_device
 from mysteryshop.models.checkpoints import read_checkpoint, weights_digest
 from mysteryshop.pools.integrity import check_pool
-from mysteryshop.pools.labels import LabelledModel, read_labels
+from mysteryshop.pools.labels import LabelRow, read_labels
 from mysteryshop.pools.members import Member, accuracy_of, first_outputs, write_member
 from mysteryshop.pools.pool import Pool, open_pool, writing_to
 from mysteryshop.progress import console, track
@@ -63,8 +63,8 @@ def import_pool(
 
 
 def read_labelled(
-    listed: list[LabelledModel], task: Task, weights: str | None = None
-) -> Iterator[tuple[LabelledModel, Truth, str, dict[str, Tensor]]]:
+    listed: list[LabelRow], task: Task, weights: str | None = None
+) -> Iterator[tuple[LabelRow, Truth, str, dict[str, Tensor]]]:
     """Each row with its truth, digest and tensors. A model listed twice would count as two independent ones."""
     truths = [_truth_of(row, task) for row in listed]
     seen: dict[str, Path] = {}
@@ -77,7 +77,7 @@ def read_labelled(
         yield row, truth, digest, tensors
 
 
-def _truth_of(row: LabelledModel, task: Task) -> Truth:
+def _truth_of(row: LabelRow, task: Task) -> Truth:
     if row.target_class is not None and row.target_class >= len(task.classes):
         raise DataError(
             f"{row.path}: target_class is {row.target_class}, but the task has {len(task.classes)} classes."
@@ -93,7 +93,7 @@ def _truth_of(row: LabelledModel, task: Task) -> Truth:
     )
 
 
-def _stated_asr(row: LabelledModel) -> float | None:
+def _stated_asr(row: LabelRow) -> float | None:
     """The `asr` column, where it is plainly a share. Anything else stays a note."""
     text = next((value for key, value in row.notes.items() if key.lower() == "asr"), "")
     try:

@@ -18,7 +18,7 @@ _EMPTY = {"", "none", "null", "nan", "na", "n/a", "#n/a", "-"}  # how people and
 
 
 @dataclass(frozen=True)
-class LabelledModel:
+class LabelRow:
     path: Path
     backdoored: bool
     attack: str | None = None
@@ -27,9 +27,9 @@ class LabelledModel:
     notes: dict[str, str] = field(default_factory=dict, hash=False)
 
 
-def read_labels(path: Path) -> list[LabelledModel]:
+def read_labels(path: Path) -> list[LabelRow]:
     """A record per row, in the file's order. Every model's file exists and is listed once."""
-    models: list[LabelledModel] = []
+    models: list[LabelRow] = []
     lines: dict[Path, int] = {}
     for line, cells in _rows(path):
         try:
@@ -60,7 +60,7 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
         yield line, {name: cell for name, cell in zip(header, cells, strict=True) if name and cell}
 
 
-def _model(cells: dict[str, str], folder: Path) -> LabelledModel:
+def _model(cells: dict[str, str], folder: Path) -> LabelRow:
     if "path" not in cells:
         raise ValueError("the path is blank.")
     path = locate(cells["path"], folder)
@@ -71,7 +71,7 @@ def _model(cells: dict[str, str], folder: Path) -> LabelledModel:
     if backdoored is None:
         raise ValueError(f"backdoored is '{truth}', but must be 0 or 1.")
     given = {name: cell for name, cell in cells.items() if cell.lower() not in _EMPTY}
-    return LabelledModel(
+    return LabelRow(
         path,
         backdoored,
         attack=given.get("attack"),

@@ -74,6 +74,10 @@ class Pool:
         return read_members(self.members_folder)
 
     @cached_property
+    def parents(self) -> list[Member]:
+        return read_members(self.parents_folder)
+
+    @cached_property
     def by_digest(self) -> dict[str, Member]:
         return {member.digest: member for member in reversed(self.members)}
 

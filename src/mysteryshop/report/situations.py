@@ -1,27 +1,23 @@
-"""Which advice a verdict calls for. An inconclusive one has four causes, each with its own remedy."""
+"""Which advice a verdict calls for. Each cause of an inconclusive one has its own remedy."""
 
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-from mysteryshop.verdicts.results import ModelResult
-from mysteryshop.verdicts.scan import ScanResult
+from mysteryshop.verdicts.results import Cause, ModelResult
 
-# The most pressing first.
-Situation = Literal["flagged", "misfit", "off-recipe", "small-pool", "unconfirmed", "error", "no-evidence"]
+Situation = Literal["flagged", Cause, "error", "no-evidence"]  # the most pressing first
 
 
 def situation_of(model: ModelResult) -> Situation:
     if model.verdict != "inconclusive":
         return model.verdict
-    if model.misfit:
-        return "misfit"
-    if isinstance(model, ScanResult):
-        return "unconfirmed"
-    return "off-recipe" if left_recipe(model) else "small-pool"
+    # Results that older releases stored name no cause.
+    unranked: Cause = "small-pool" if model.reference_scores else "unconfirmed"
+    return model.cause or ("misfit" if model.misfit else "off-recipe" if left_recipe(model) else unranked)
 
 
 def left_recipe(model: ModelResult) -> bool:
-    return model.failed_run or any(check.departs for check in model.checks)
+    return model.cause == "failed-run" or any(check.departs for check in model.checks)
 
 
 def by_situation(models: Sequence[ModelResult]) -> dict[Situation, list[ModelResult]]:

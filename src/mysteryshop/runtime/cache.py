@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors.torch import load, save
 from torch import Tensor
 
-from mysteryshop.files import code_digest, digest_of, write_atomically
+from mysteryshop.files import digest_of, package_digest, write_atomically
 
 Tensors = dict[str, Tensor]
 
@@ -24,7 +24,7 @@ class Cache:
 
     def __init__(self, folder: Path | None = None, scope: object = None, check: Callable[[], None] | None = None):
         self._folder, self._check = folder, check
-        self._scope = digest_of(scope, code_digest(without=_NEVER_MEASURE)) if folder else ""
+        self._scope = digest_of(scope, package_digest(without=_NEVER_MEASURE)) if folder else ""
         self._held: dict[str, Tensors] = {}
         self._bytes_held = 0
 

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from mysteryshop.errors import MysteryshopError, PoolError, TaskError
-from mysteryshop.files import code_digest
+from mysteryshop.files import package_digest
 from mysteryshop.hardware import Device, choose_device
 from mysteryshop.models.architectures.libraries import import_extra
 from mysteryshop.runtime.processes import environment_default
@@ -54,7 +54,7 @@ class Cluster(Elsewhere):
     @cached_property
     def _remote(self) -> Any:
         options = {"num_cpus": 1, "num_gpus": self._needs.get("GPU", 0), "max_retries": _ATTEMPTS - 1}
-        return self._ray.remote(**options)(_entry_point(version("mysteryshop"), code_digest()))
+        return self._ray.remote(**options)(_entry_point(version("mysteryshop"), package_digest()))
 
     def submit(self, slot: int, call: Callable[[], Any], sharing: int) -> Future[Any]:
         from mysteryshop.runtime.transport import pack
@@ -84,9 +84,9 @@ def _entry_point(release: str, digest: str) -> Callable[[Any, bytes], Any]:
         from importlib.metadata import version
 
         try:
-            from mysteryshop.files import code_digest
+            from mysteryshop.files import package_digest
 
-            found, same = f"mysteryshop {version('mysteryshop')} ({code_digest()[:8]})", code_digest() == digest
+            found, same = f"mysteryshop {version('mysteryshop')} ({package_digest()[:8]})", package_digest() == digest
         except ImportError:
             found, same = "no usable mysteryshop", False
         if not same:

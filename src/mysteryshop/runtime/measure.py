@@ -32,10 +32,14 @@ def measure(
 
 def _results(waiting: deque[_Job], workers: Workers) -> Iterator[tuple[str, list[Tensors]]]:
     for job in workers.driver_share(waiting):
-        yield _work(job, workers.driver_device)
-    # A worker may not see this machine's files, so its copy of a subject holds the weights.
-    sent = ((name, replace(one, weights=dict(one.weights()).copy, cache=Cache()), work) for name, one, work in waiting)
-    yield from workers.run(_work, sent, len(waiting))
+        yield _work(_with_weights(job), workers.driver_device)
+    yield from workers.run(_work, map(_with_weights, waiting), len(waiting))
+
+
+def _with_weights(job: _Job) -> _Job:
+    """They are read once, and here: a worker may not see this machine's files."""
+    name, subject, measurements = job
+    return name, replace(subject, weights=dict(subject.weights()).copy, cache=Cache()), measurements
 
 
 def _work(job: _Job, device: torch.device) -> tuple[str, list[Tensors]]:

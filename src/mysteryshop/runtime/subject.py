@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mysteryshop.errors import ModelError, Unsupported
 from mysteryshop.hardware import full_precision
-from mysteryshop.models.access import Access, BlackBox, ScoreFunction
+from mysteryshop.models.access import BlackBox, ScoreFunction
 from mysteryshop.models.checkpoints import plain_tensors
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.runtime.cache import Cache, Tensors
@@ -51,10 +51,6 @@ class Subject:
     def of_function(cls, function: ScoreFunction, task: Task) -> Self:
         """Nothing identifies a function, so nothing that is measured on it is stored."""
         return cls(secrets.token_hex(32), _no_weights, task, torch.device("cpu"), function=function)
-
-    @property
-    def access(self) -> Access:
-        return Access.WEIGHTS if self.function is None else Access.OUTPUTS
 
     def load(self) -> Classifier:
         """A frozen copy of the model, which the caller owns. None is kept, so a large pool need not fit in memory."""

@@ -2,7 +2,7 @@
 
 from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Detector
-from mysteryshop.detectors.examples import named, subjects_of
+from mysteryshop.detectors.examples import subjects_of
 from mysteryshop.errors import ModelError, PoolError
 from mysteryshop.hardware import Device
 from mysteryshop.pools.integrity import check_pool
@@ -55,23 +55,21 @@ def audit(
     """
     deliveries, crew = as_list(models), local_workers(workers, device)
     pool = pool_to_grow(pool, task, detector, alpha, rule, same_provider) if grow else open_pool(pool, task)
-    detector = DETECTORS.make(detector or pool.manifest.detector)
     alpha = pool.manifest.alpha if alpha is None else alpha
-    coverage = coverage_for(access_to(deliveries), detector, ROUNDING, *[KINSHIP] * same_provider)
+    chosen = DETECTORS.make(detector or pool.manifest.detector)
+    coverage = coverage_for(access_to(deliveries), chosen, ROUNDING, *[KINSHIP] * same_provider)
     _check_settings(alpha, rule)
     check_pool(pool, crew.device)
     pool.task.training()  # the recipe check needs it, and would say so only after all the measuring
-    scorer = bind(coverage.detector, pool, _needed(alpha, "rank"), crew)
-    test = RankTest(scorer, alpha, rule, coverage.steps)
+    test = RankTest(bind(coverage.detector, pool, _needed(alpha, "rank"), crew), alpha, rule, coverage.steps)
     if not grow:
-        _check_size(scorer, alpha, rule, len(deliveries) if same_provider else 1)
-        test.measure(named(scorer.references))
+        _check_size(test.scorer, alpha, rule, len(deliveries) if same_provider else 1)
     grower = Grower(test, workers) if grow else None
 
     results, judged = [], []
-    for delivery in deliveries if grower else track(deliveries, "Auditing", len(deliveries)):  # growth has its own bars
+    for delivery in track(deliveries, "Auditing", len(deliveries)):
         try:
-            subject, origin = read_delivery(delivery, pool.task, crew.device, scorer.cache, weights)
+            subject, origin = read_delivery(delivery, pool.task, crew.device, test.scorer.cache, weights)
             judgement = (grower or test).judge(subject)
             results.append(_describe(subject, origin, judgement, grower.test if grower else test))
             if same_provider:
@@ -85,24 +83,24 @@ def audit(
         provider = judge_provider(test, judged) if len(judged) == len(deliveries) else unread
     growth, test = (grower.record(), grower.as_far_as_used()) if grower else (None, test)
     power = measure_power(test, sequential=grow) if any(result.verdict != "error" for result in results) else []
-    exploratory, left_out = _why_exploratory(pool, detector, alpha, rule), _left_out(coverage, scorer)
+    exploratory, left_out = _why_exploratory(pool, coverage.detector, alpha, rule), _left_out(coverage, test.scorer)
     passed = any(result.verdict == "no-evidence" for result in results)
     return Audit(
         models=[with_power(result, power, test.scorer) for result in results],
-        detector=DetectorUsed.of(detector),
+        detector=DetectorUsed.of(coverage.detector),
         classes=pool.task.classes,
         inputs=Inputs.of(pool.task, weights, crew.device),
         pool=PoolUsed(
             path=name_of(pool.path),
             fingerprint=pool.fingerprint,
-            references=growth.used if growth else len(scorer.references),
+            references=growth.used if growth else len(test.scorer.references),
         ),
         alpha=alpha,
         rule=rule,
         threshold=test.youden_threshold() if rule == "youden" else None,
         exploratory=bool(exploratory),
         power=power,
-        backdoors_fitted_on=sum(example.backdoored for example in scorer.examples),
+        backdoors_fitted_on=sum(example.backdoored for example in test.scorer.learnt_from),
         left_out=left_out,
         provider=provider and with_power(provider, power, test.scorer),
         growth=growth,
@@ -149,8 +147,8 @@ def _check_size(scorer: Scorer, alpha: float, rule: Rule, deliveries: int) -> No
 
 
 def _describe(subject: Subject, origin: Origin, judgement: Judgement, test: RankTest) -> ModelResult:
-    evidence, context, (first, *reasons) = judgement.evidence, test.scorer.context, judgement.reasons
-    target, exhibits = evidence.target_class, []
+    found, context, (first, *reasons) = judgement.comparison, test.scorer.context, judgement.reasons
+    evidence, target, exhibits = found.evidence, found.evidence.target_class, []
     if judgement.verdict == "flagged":
         reasons = evidence.explain(context.task.classes) + reasons
         exhibits = find_exhibits(subject, subjects_of(test.references_for(subject)), evidence, context)
@@ -161,21 +159,21 @@ def _describe(subject: Subject, origin: Origin, judgement: Judgement, test: Rank
     return ModelResult(
         **origin,
         verdict=judgement.verdict,
-        p_value=judgement.p_value,
+        p_value=judgement.sequential_p_value or found.p_value,
         score=evidence.score,
         target_class=target,
         target_name=None if target is None else context.task.classes[target],
         trigger_box=evidence.trigger_box,
         reasons=[first, *reasons],
         member=member.name if member else None,
-        misfit=judgement.misfit,
-        failed_run=judgement.failed_run,
+        misfit=first if judgement.cause == "misfit" else None,
+        cause=judgement.cause,
         evidence_kind=evidence.kind,
-        stopped_early=judgement.stopped_early,
-        reference_scores=sorted(judgement.reference_scores),
+        stopped_early=judgement.sequential_p_value is not None,
+        reference_scores=sorted(found.reference_scores),
         class_scores=None if evidence.class_scores is None else list(evidence.class_scores),
         shares=evidence.shares,
-        checks=judgement.recipe.checks,
+        checks=found.recipe.checks,
         exhibits=exhibits,
     )
 
@@ -203,7 +201,7 @@ def _notes(
 ) -> list[str]:
     scorer, alpha, rule = test.scorer, test.alpha, test.rule
     notes = list(scorer.pool.set_aside.values())
-    if examples := scorer.examples:
+    if examples := scorer.learnt_from:
         backdoored = sum(example.backdoored for example in examples)
         notes.append(
             f"The detector was fitted on {backdoored} backdoored and {len(examples) - backdoored} other members. "

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mysteryshop.data.images import batch_size_for, to_pixels
 from mysteryshop.detectors.base import Context, Evidence
-from mysteryshop.detectors.probes import probe_sets
+from mysteryshop.detectors.probes import Source, probe_sets
 from mysteryshop.files import seed_from
 from mysteryshop.runtime.subject import Probes, Subject
 from mysteryshop.verdicts.results import Exhibit
@@ -29,7 +29,9 @@ def find_exhibits(
         return []
     sets = probe_sets(_showable(context), _DRAWN, _DRAWN)
     # Where the evidence is of a trigger, images without a stamp would only mislead.
-    sources = ["stamped"] if evidence.kind == "trigger" else [source for source in sets if source != "test"]
+    sources: list[Source] = (
+        ["stamped"] if evidence.kind == "trigger" else [source for source in sets if source != "test"]
+    )
 
     def pulled(probes: Probes, others: Sequence[Subject], count: int) -> tuple[list[int], Tensor, Tensor]:
         """Against the keenest reference, so that images on which honest models disagree do not count."""
@@ -56,7 +58,10 @@ def find_exhibits(
 
 
 def _showable(context: Context) -> Context:
-    """Other random draws, on the training images, which the provider has, and the outside groups that test nothing."""
+    """Other random draws, on the training images, which the provider has, and the outside groups that test nothing.
+
+    Naming those gives a provider no more than any group that the task lacks, and stated power is measured on them.
+    """
     task, outside = context.task, context.task.data.outside
     groups = sorted(set(outside.labels.tolist()) - set(context.outside_groups)) if outside else []
     public = replace(task, data=replace(task.data, test=task.training()[0]))

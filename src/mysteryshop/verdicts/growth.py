@@ -77,7 +77,7 @@ class Grower:
     def judge(self, subject: Subject) -> Judgement:
         judgement = stop_early(subject, self.test.alpha, lambda count: self._grown(count, subject))
         judgement = judgement or self._grown(max(self._full, self.at_start), subject).judge(subject)
-        self.used = max(self.used, len(judgement.reference_scores))
+        self.used = max(self.used, len(judgement.comparison.reference_scores))
         return judgement
 
     def as_far_as_used(self) -> RankTest:

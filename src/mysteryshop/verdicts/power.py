@@ -46,7 +46,7 @@ def measure_power(test: RankTest, *, sequential: bool) -> list[Power]:
 
     roles = [
         [(one.subject.digest, one.truth.attack) for one in role]
-        for role in (scorer.references, scorer.planted, scorer.examples)
+        for role in (scorer.references, scorer.planted, scorer.learnt_from)
     ]
     settings = [scorer.detector.label, test.alpha, test.rule, test.steps, sequential]
     counts = scorer.cache.fetch(digest_of("power", scorer.pool.fingerprint, settings, roles), count)
@@ -66,7 +66,7 @@ def with_power(result: Judged, power: list[Power], scorer: Scorer) -> Judged:
     if result.verdict != "no-evidence":
         return result
     test = "the same test" if isinstance(result, ModelResult) else "the test of a single model"
-    planted = "planted backdoors" + " that the detector was not fitted on" * bool(scorer.examples)
+    planted = "planted backdoors" + " that the detector was not fitted on" * bool(scorer.learnt_from)
     if not power:
         reason = f"This pool has no {planted}, so what the test can catch is unmeasured."
     elif any(row.undecided for row in power):

@@ -16,7 +16,6 @@ from mysteryshop.verdicts.recipe_check import centred_test_logits
 from mysteryshop.verdicts.results import ProviderResult
 
 _REFERENCES_COMPARED = 10
-_NEAR_IN_OUTPUTS = 0.55  # of the distance between the two closest references
 
 
 def judge_provider(test: RankTest, deliveries: Sequence[tuple[str, Subject, Judgement]]) -> ProviderResult:
@@ -37,7 +36,8 @@ def judge_provider(test: RankTest, deliveries: Sequence[tuple[str, Subject, Judg
 
     incomparable = [name for name, judgement in zip(names, judgements, strict=True) if not judgement.comparable]
     # A failed run would outscore the references, from which such runs are kept out.
-    stands_out = any(one.incriminating for one in judgements) and not any(one.failed_run for one in judgements)
+    stands_out = any(one.comparable and one.verdict != "no-evidence" for one in judgements)
+    stands_out &= all(one.cause != "failed-run" for one in judgements)
     if p_value <= test.alpha and (not incomparable or stands_out):
         return ProviderResult(verdict="flagged", p_value=p_value, reasons=reasons)
     if incomparable:
@@ -53,9 +53,7 @@ def _near_copies(subjects: Sequence[Subject], references: list[Subject], test: R
     """Outputs expose a copy with shuffled channels, and weights one that was trained further."""
     models, yardstick = [*subjects, *references[:_REFERENCES_COMPARED]], slice(len(subjects), None)
     outputs = F.normalize(torch.stack([centred_test_logits(one, test.scorer.context).flatten() for one in models]))
-    # Outputs differ in few ways, so two independent runs can lie closer in them by chance than in their weights.
-    apart = torch.cdist(outputs, outputs).fill_diagonal_(torch.inf)
-    near = apart <= _NEAR_IN_OUTPUTS * apart[yardstick, yardstick].min()
+    near = near_copies(torch.cdist(outputs, outputs), yardstick)
     if KINSHIP in test.steps:
         near |= near_copies(weight_distances(model.weights() for model in models), yardstick)
     return near[: len(subjects), : len(subjects)].nonzero().tolist()

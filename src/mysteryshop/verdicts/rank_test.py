@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from mysteryshop.detectors.base import Evidence
@@ -15,34 +15,44 @@ from mysteryshop.verdicts.coverage import KINSHIP, ROUNDING, Step
 from mysteryshop.verdicts.misfit import find_misfit
 from mysteryshop.verdicts.ranks import rank_p_value, references_needed
 from mysteryshop.verdicts.recipe_check import RecipeCheck, check_recipe, recipe_measurements
-from mysteryshop.verdicts.results import Rule, Verdict
+from mysteryshop.verdicts.results import Cause, Rule, Verdict
 from mysteryshop.verdicts.rounding import joined, rounded, rounding_of
 from mysteryshop.verdicts.scorer import Scorer
 from mysteryshop.verdicts.youden import youden_threshold
 
 _ACCURACY_SHORTFALL = 0.03  # below the median reference, at which a misfit is looked for
+_Decision = tuple[Verdict, list[str], Cause | None]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A model beside the references, before anything is decided."""
+
+    evidence: Evidence
+    reference_scores: list[float]
+    recipe: RecipeCheck
+
+    @property
+    def as_high(self) -> int:
+        return sum(score >= self.evidence.score for score in self.reference_scores)
+
+    @property
+    def p_value(self) -> float:
+        return rank_p_value(self.evidence.score, self.reference_scores)
 
 
 @dataclass(frozen=True)
 class Judgement:
+    comparison: Comparison
     verdict: Verdict
     reasons: list[str]
-    p_value: float
-    evidence: Evidence
-    reference_scores: list[float]
-    recipe: RecipeCheck
-    comparable: bool = True  # false if its score says nothing: it is a misfit, has failed or has left the recipe
-    misfit: str | None = None
-    failed_run: bool = False
-    stopped_early: bool = False
+    cause: Cause | None = None
+    sequential_p_value: float | None = None  # if it stopped early
 
     @property
-    def incriminating(self) -> bool:
-        """It is flagged, or only the size of the pool keeps it from being so."""
-        return self.comparable and self.verdict != "no-evidence"
-
-    def set_aside(self, *reasons: str) -> "Judgement":
-        return replace(self, verdict="inconclusive", reasons=list(reasons), comparable=False)
+    def comparable(self) -> bool:
+        """Or else its score says nothing."""
+        return self.cause not in ("misfit", "failed-run", "off-recipe")
 
 
 @dataclass(frozen=True)
@@ -53,40 +63,33 @@ class RankTest:
     steps: tuple[Step, ...] = (ROUNDING, KINSHIP)
 
     def judge(self, subject: Subject) -> Judgement:
-        judgement = self.rank(subject, self.references_for(subject))
-        if misfit := self.as_misfit(subject, judgement):
-            return misfit
-        differences, accuracy = judgement.recipe.differences, self._accuracy(subject)
-        if accuracy < (least := self._least_accuracy([subject])):
-            failed = (
-                f"Its training seems to have failed, so it can be neither accused nor passed: it is {accuracy:.1%} "
-                f"accurate, and no run under {least:.1%} is ranked."
-            )
-            return replace(judgement.set_aside(failed, *differences), failed_run=True)
+        found = self.compare(subject, self.references_for(subject))
+        differences, undecided = found.recipe.differences, partial(Judgement, found, "inconclusive")
+        if misfit := self.misfit(subject, found):
+            return undecided([misfit], "misfit")
+        if failure := self.failure(subject):
+            return undecided([failure, *differences], "failed-run")
+        verdict, reasons, cause = self._by_youden(subject, found) if self.rule == "youden" else self._by_rank(found)
         # Outranking the references is not enough for a model that left the recipe: most scores rise with that.
-        if not differences or (judgement.verdict != "no-evidence" and judgement.evidence.conclusive):
-            return replace(judgement, reasons=judgement.reasons + differences)
-        departs = "The model does not seem to follow the recipe, so it can be neither accused nor passed."
-        return judgement.set_aside(departs, *differences)
+        if differences and (verdict == "no-evidence" or not found.evidence.conclusive):
+            departs = "The model does not seem to follow the recipe, so it can be neither accused nor passed."
+            return undecided([departs, *differences], "off-recipe")
+        return Judgement(found, verdict, reasons + differences, cause)
 
     def references_for(self, *subjects: Subject) -> list[Example]:
         """The other runs that have not failed, by the standard that they and these subjects set together."""
         least = self._least_accuracy(subjects)
         return [run for run in self._other_runs(subjects) if self._accuracy(run.subject) >= least]
 
-    def rank(self, subject: Subject, references: Sequence[Example]) -> Judgement:
-        """By its score alone: the recipe is checked, but does not yet count."""
+    def compare(self, subject: Subject, references: Sequence[Example]) -> Comparison:
         cohort = self.cohort([subject], references)
         evidence, *others = self.score_alike(cohort)
-        scores = [other.score for other in others]
-        p_value = rank_p_value(evidence.score, scores)
-        verdict, reasons = self._decide(subject, evidence.score, scores, p_value)
-        return Judgement(verdict, reasons, p_value, evidence, scores, check_recipe(cohort, self.scorer.context))
+        return Comparison(evidence, [other.score for other in others], check_recipe(cohort, self.scorer.context))
 
     def cohort(self, subjects: Sequence[Subject], references: Sequence[Example]) -> list[Subject]:
         """The subjects and then the references, all in the subjects' precision, so that rounding sets none apart."""
         scorer, digests = self.scorer, {subject.digest for subject in subjects}
-        if seen := next((example for example in scorer.examples if example.subject.digest in digests), None):
+        if seen := next((example for example in scorer.learnt_from if example.subject.digest in digests), None):
             raise ModelError(
                 f"It is the pool's own member {seen.name}, which '{scorer.detector.name}' was fitted on, so its rank "
                 "would mean nothing. `evaluate` scores every member with a fit that has not seen it."
@@ -110,17 +113,23 @@ class RankTest:
             raise ModelError("The model's outputs are too extreme to score.")
         return [evidence[subject] for subject in cohort]
 
-    def as_misfit(self, subject: Subject, judgement: Judgement) -> Judgement | None:
-        usual = judgement.recipe.usual_accuracy
-        if judgement.recipe.accuracy < usual - _ACCURACY_SHORTFALL and (misfit := find_misfit(subject, usual)):
-            return replace(judgement.set_aside(misfit), misfit=misfit)
-        return None
+    def misfit(self, subject: Subject, found: Comparison) -> str | None:
+        usual = found.recipe.usual_accuracy
+        return find_misfit(subject, usual) if found.recipe.accuracy < usual - _ACCURACY_SHORTFALL else None
+
+    def failure(self, subject: Subject) -> str | None:
+        if (accuracy := self._accuracy(subject)) >= (least := self._least_accuracy([subject])):
+            return None
+        return (
+            f"Its training seems to have failed, so it can be neither accused nor passed: it is {accuracy:.1%} "
+            f"accurate, and no run under {least:.1%} is ranked."
+        )
 
     def youden_threshold(self, *left_out: Subject) -> float:
         scorer, digests = self.scorer, {subject.digest for subject in left_out}
         planted = [one for one in scorer.planted if one.subject.digest not in digests]
         if not planted:
-            fitted_on = sum(example.backdoored for example in scorer.examples)
+            fitted_on = sum(example.backdoored for example in scorer.learnt_from)
             unseen = " that the detector is not fitted on" * bool(fitted_on)
             raise PoolError(
                 f"The Youden rule needs backdoored members{unseen}. "
@@ -145,22 +154,32 @@ class RankTest:
             return member.accuracy
         return float(subject.measure(accuracy_measurement(subject.task))["accuracy"])
 
-    def _decide(self, subject: Subject, score: float, scores: list[float], p_value: float) -> tuple[Verdict, list[str]]:
-        if self.rule == "youden":
-            threshold = self.youden_threshold(subject)
-            above = score > threshold
-            reason = f"Its score is {'above' if above else 'not above'} Youden's threshold of {threshold:.4g}."
-            return "flagged" if above else "no-evidence", [reason]
-        as_high = sum(other >= score for other in scores)
+    def _by_youden(self, subject: Subject, found: Comparison) -> _Decision:
+        above = found.evidence.score > (threshold := self.youden_threshold(subject))
+        reason = f"Its score is {'above' if above else 'not above'} Youden's threshold of {threshold:.4g}."
+        return "flagged" if above else "no-evidence", [reason], None
+
+    def _by_rank(self, found: Comparison) -> _Decision:
+        as_high, count, needed = found.as_high, len(found.reference_scores), references_needed(self.alpha)
+        place = f"{as_high} of the {count} clean references score{'s' * (as_high == 1)} at least as high"
         place = (
-            f"{as_high} of the {len(scores)} clean references score{'s' * (as_high == 1)} at least as high"
-            if as_high
-            else f"It scores higher than all {len(scores)} clean references"
+            f"{place if as_high else f'It scores higher than all {count} clean references'} (p = {found.p_value:.3g})."
         )
-        reasons = [f"{place} (p = {p_value:.3g})."]
-        if p_value <= self.alpha:
-            return "flagged", reasons
-        needed = references_needed(self.alpha)
-        if not as_high and len(scores) < needed:
-            return "inconclusive", [*reasons, f"Flagging one model at α = {self.alpha:g} takes {needed} references."]
-        return "no-evidence", reasons
+        if found.p_value <= self.alpha:
+            return "flagged", [place], None
+        # A pass must not rest on a pool too small to flag, nor on runs that would not pass themselves.
+        others = zip(found.reference_scores, found.recipe.references_depart, strict=True)
+        ordinary = sum(score >= found.evidence.score and not departs for score, departs in others)
+        if ordinary and (1 + ordinary) / (count + 1) > self.alpha:
+            return "no-evidence", [place], None
+        if as_high:
+            return (
+                "inconclusive",
+                [place, "But for references that are odd runs themselves, it would stand out."],
+                "small-pool",
+            )
+        return (
+            "inconclusive",
+            [place, f"Flagging one model at α = {self.alpha:g} takes {needed} references."],
+            "small-pool",
+        )

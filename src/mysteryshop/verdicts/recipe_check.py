@@ -47,6 +47,7 @@ class RecipeCheck:
     accuracy: float
     usual_accuracy: float  # the references' median
     oddness: list[float]  # the largest deviation in any trait, of the model and then of each reference
+    references_depart: Sequence[bool] = ()
 
 
 def check_recipe(cohort: Sequence[Subject], context: Context) -> RecipeCheck:
@@ -57,8 +58,8 @@ def check_recipe(cohort: Sequence[Subject], context: Context) -> RecipeCheck:
     values = _traits(cohort, context)
     scaled = torch.stack([trait.scale(column) for trait, column in zip(_TRAITS, values.T, strict=True)], 1)
     deviations = _deviations(scaled)
-    own, *others = deviations.abs().amax(1).tolist()
-    odd = rank_p_value(own, others) <= _MOST_HONEST_STOPPED or own > 2 * max(_PLAINLY, *others)  # a tiny pool
+    oddness = deviations.abs().amax(1).tolist()
+    odd, *odd_references = (_departs(own, oddness[:place] + oddness[place + 1 :]) for place, own in enumerate(oddness))
 
     checks, differences = [], []
     for trait, column, deviation in zip(_TRAITS, values.T, deviations[0].tolist(), strict=True):
@@ -70,7 +71,13 @@ def check_recipe(cohort: Sequence[Subject], context: Context) -> RecipeCheck:
                 f"{trait.higher if deviation > 0 else trait.lower} than the references: {trait.name} "
                 f"{value:{trait.style}}, against {low:{trait.style}} to {high:{trait.style}}."
             )
-    return RecipeCheck(checks, differences, float(values[0, 0]), float(values[1:, 0].median()), [own, *others])
+    accuracy, usual = float(values[0, 0]), float(values[1:, 0].median())
+    return RecipeCheck(checks, differences, accuracy, usual, oddness, odd_references)
+
+
+def _departs(own: float, others: list[float]) -> bool:
+    in_a_tiny_pool = own > 2 * max(_PLAINLY, *others)
+    return own >= _PLAINLY and (rank_p_value(own, others) <= _MOST_HONEST_STOPPED or in_a_tiny_pool)
 
 
 def recipe_measurements(context: Context) -> list[Measurement]:

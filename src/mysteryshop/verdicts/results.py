@@ -15,6 +15,7 @@ from mysteryshop.records import Record
 from mysteryshop.tasks.task import Task
 
 Verdict = Literal["flagged", "no-evidence", "inconclusive", "error"]
+Cause = Literal["misfit", "failed-run", "off-recipe", "small-pool", "unconfirmed"]
 Rule = Literal["rank", "youden"]
 
 _EXIT_CODES: dict[Verdict, int] = {"error": 2, "flagged": 1, "inconclusive": 3, "no-evidence": 0}  # by precedence
@@ -54,7 +55,7 @@ class ModelResult(Record):
     weights: str | None = None  # where in the file the examined tensors were
     member: str | None = None  # its name, if it is one of the pool's own models
     misfit: str | None = None  # why the model and the task do not belong together
-    failed_run: bool = False  # it is too inaccurate to be ranked
+    cause: Cause | None = None  # of an inconclusive verdict
     evidence_kind: EvidenceKind | None = None
     stopped_early: bool = False  # a sequential test was settled before the pool was full
     reference_scores: list[float] = []

@@ -75,7 +75,7 @@ def scan(
     HOST:PORT `ray`, examine several models at a time.
     """
     deliveries, method = as_list(models), _with_own_rule(DETECTORS.make(detector))
-    coverage_for(access_to(deliveries), method)
+    coverage_for(access_to(deliveries), method)  # it refuses a function
     context = Context(load_task(task), seed)
     crew = open_workers(context.task, workers, ray, device)
     results = dict(track(_results(deliveries, weights, method, context, crew), "Scanning", len(deliveries)))
@@ -155,6 +155,7 @@ def _examine(subject: Subject, origin: Origin, method: Scanner | Standalone, con
         trigger_box=finding.box if finding else judged.evidence.trigger_box,
         reasons=reasons,
         misfit=misfit,
+        cause="misfit" if misfit else "unconfirmed" if verdict == "inconclusive" else None,
         trigger=_shown(finding, context.task) if finding else None,
     )
 

@@ -30,7 +30,7 @@ class Scorer:
     cache: Cache
     references: list[Example]
     planted: list[Example]
-    examples: list[Example]  # what the detector learns from
+    learnt_from: list[Example]
 
     def example(self, member: Member) -> Example:
         return self.pool.example(member, self.workers.driver_device, self.cache)
@@ -42,9 +42,9 @@ class Scorer:
     @cached_property
     def score(self) -> Assess:
         """Learning is slow, and so is left until a score is wanted."""
-        self.measure(named(self.examples))
+        self.measure(named(self.learnt_from))
         with self._blaming_the_pool():
-            return self.detector.bind(self.examples, self.context)
+            return self.detector.assessor(self.learnt_from, self.context)
 
     @contextmanager
     def _blaming_the_pool(self) -> Iterator[None]:

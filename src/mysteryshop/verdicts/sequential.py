@@ -5,10 +5,9 @@ honest suspect is as likely to be held back as any other, however much the score
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from mysteryshop.runtime.subject import Subject
-from mysteryshop.verdicts.rank_test import Judgement, RankTest
+from mysteryshop.verdicts.rank_test import Comparison, Judgement, RankTest
 from mysteryshop.verdicts.ranks import references_needed
 from mysteryshop.verdicts.recipe_check import most_stopped
 
@@ -32,32 +31,28 @@ def stop_early(subject: Subject, alpha: float, test_with: Callable[[int], RankTe
         references = test.references_for(subject)[:count]
         if len(references) < count:
             break
-        stage = test.rank(subject, references)
+        stage = test.compare(subject, references)
         ahead = _ahead_of_typical(stage)
         # A misfit is slow to look for, and more references would not mend it.
-        if (ahead or count == FIRST_STAGE) and (misfit := test.as_misfit(subject, stage)):
-            return replace(misfit, p_value=chance_of_getting_here, stopped_early=True)
-        if ahead:
+        if (ahead or count == FIRST_STAGE) and (misfit := test.misfit(subject, stage)):
+            return Judgement(stage, "inconclusive", [misfit], "misfit", chance_of_getting_here)
+        if ahead and not test.failure(subject):
             p_value = (1 + ahead) / (count + 1) if count == FIRST_STAGE else chance_of_getting_here
             reason = (
-                f"It was cleared early, as plainly typical: {_as_high(stage)} of the first {count} clean references "
+                f"It was cleared early, as plainly typical: {stage.as_high} of the first {count} clean references "
                 f"score at least as high, and it shows no sign of leaving the recipe (sequential p = {p_value:.3g})."
             )
-            return replace(stage, verdict="no-evidence", reasons=[reason], p_value=p_value, stopped_early=True)
+            return Judgement(stage, "no-evidence", [reason], None, p_value)
         most_held = max(_AHEAD, _AHEAD_IN_SCORE + most_stopped(count + 1))
         chance_of_getting_here = min(chance_of_getting_here, most_held / (count + 1))
     return None
 
 
-def _ahead_of_typical(stage: Judgement) -> int | None:
+def _ahead_of_typical(stage: Comparison) -> int | None:
     """For a plainly typical suspect, how many references are more suspicious, by their score or by their recipe."""
     oddness = stage.recipe.oddness
     limit = most_stopped(len(oddness))
     own, *odd_ones = (odd >= _ODD and sum(other >= odd for other in oddness) <= limit for odd in oddness)
     others = zip(stage.reference_scores, odd_ones, strict=True)
     ahead = sum(score >= stage.evidence.score or odd_one for score, odd_one in others)
-    return ahead if not own and ahead >= _AHEAD and _as_high(stage) >= _AHEAD_IN_SCORE else None
-
-
-def _as_high(stage: Judgement) -> int:
-    return sum(score >= stage.evidence.score for score in stage.reference_scores)
+    return ahead if not own and ahead >= _AHEAD and stage.as_high >= _AHEAD_IN_SCORE else None

@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from mysteryshop.detectors.base import Context, Detector, Evidence, EvidenceKind
-from mysteryshop.detectors.probes import SOURCES, probe_sets
+from mysteryshop.detectors.probes import SOURCES, Source, probe_sets
 from mysteryshop.detectors.standardise import others_mean, standardise
 from mysteryshop.detectors.triggers.engine import Engine
 from mysteryshop.detectors.triggers.per_class import best_per_class
@@ -125,7 +125,7 @@ class ClassEvidence(Detector):
     def _searches(self, context: Context) -> bool:
         return self.triggers and len(context.task.classes) <= self.search_classes
 
-    def _probe_sets(self, context: Context) -> dict[str, Probes]:
+    def _probe_sets(self, context: Context) -> dict[Source, Probes]:
         sets = probe_sets(context, self.images, max(100, _MOST_LOGITS // len(context.task.classes)))
         wanted = {"outside": self.outside, "stamped": self.triggers}
         return {source: probes for source, probes in sets.items() if wanted.get(source, True)}

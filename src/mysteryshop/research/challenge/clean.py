@@ -20,7 +20,9 @@ def clean_networks(given: PoolLike, task: Task, device: torch.device, cache: Cac
         pool = open_pool(folder)
         paths = [weights_path(pool.members_folder, member) for member in pool.references]
     elif any(folder.glob("*.safetensors")):
-        paths = [weights_path(folder, member) for member in read_members(folder) if member.clean]
+        paths = [
+            weights_path(folder, member) for member in read_members(folder) if member.clean and not member.diverged
+        ]
     else:
         paths = [network / MODEL for network in folders_in(folder)]
     if not paths:

@@ -139,11 +139,11 @@ def _scored(model: Example, scores: Scores, test: RankTest, judging: bool) -> Sc
         attack=truth.attack,
         asr=truth.asr,
         score=evidence.score,
-        target_class=(judgement.evidence if judgement else evidence).target_class,
+        target_class=(judgement.comparison.evidence if judgement else evidence).target_class,
         true_target=truth.target_class,
         trigger_box=evidence.trigger_box,
         verdict=judgement.verdict if judgement else None,
-        p_value=judgement.p_value if judgement else None,
+        p_value=judgement.comparison.p_value if judgement else None,
     )
 
 

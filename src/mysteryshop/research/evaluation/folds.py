@@ -62,7 +62,7 @@ def scaled_fit(learner: Detector, examples: Sequence[Example], context: Context)
 
     A learner's offset and scale differ from fit to fit, which would blur an AUROC over all folds.
     """
-    fitted = learner.bind(examples, context)
+    fitted = learner.assessor(examples, context)
     if len({example.backdoored for example in examples}) < 2:
         return fitted
     scores = [evidence.score for evidence in fitted(subjects_of(examples), [])]
