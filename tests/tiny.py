@@ -1,5 +1,6 @@
 """A task so small that a model trains in a tenth of a second, and ways to make variants of it."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -132,6 +133,14 @@ def import_runs(task, folder, runs, **options):
 
 def weights_of(pool, member):
     return read_weights(pool.members_folder, member)
+
+
+def rebuilding(network):
+    def rebuild(tensors):
+        (fresh := deepcopy(network)).load_state_dict(tensors)
+        return fresh
+
+    return rebuild
 
 
 def digests(pool):

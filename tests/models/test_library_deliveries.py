@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tiny import rebuilding
 from torch import nn
 
 from mysteryshop.errors import ModelError
@@ -88,7 +89,7 @@ def test_a_trainers_folder_gives_the_final_weights(transformers, tmp_path):
     assert read_checkpoint(tmp_path, template, choose="checkpoint-1").location == "checkpoint-1/model.safetensors"
     torch.save(trained, tmp_path / "whole.pt")
     assert_read(tmp_path / "whole.pt", template, trained)
-    read_module(trained, template, shape=(3, 16, 16))
+    read_module(trained, template, run=(rebuilding(template), (3, 16, 16)))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
+from tiny import rebuilding
 from torch import nn
 
 from mysteryshop.errors import ModelError
@@ -118,7 +119,7 @@ ALTERED = {
 def read(request, tmp_path):
     def read(module):
         if request.param == "in memory":
-            return read_module(module, Net(), shape=SHAPE)
+            return read_module(module, Net(), run=(rebuilding(Net()), SHAPE))
         torch.save(module, tmp_path / "whole.pt")
         if request.param == "beside its weights":
             torch.save(module.state_dict(), tmp_path / "state.pt")
@@ -148,4 +149,4 @@ def test_any_other_network_is_refused(change, message, read):
 )
 def test_another_forward_is_found_in_memory_even_if_dormant(build, message):
     with pytest.raises(ModelError, match=message):
-        read_module(build(), Net(), shape=SHAPE)
+        read_module(build(), Net(), run=(rebuilding(Net()), SHAPE))

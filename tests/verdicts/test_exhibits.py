@@ -3,24 +3,26 @@ import io
 import numpy as np
 import torch
 from PIL import Image
-from tiny import weights_of
+from tiny import CPU
 
 from mysteryshop import audit
 from mysteryshop.data.images import to_pixels
-from mysteryshop.detectors.probes import probe_sets
+from mysteryshop.detectors.base import Evidence
+from mysteryshop.detectors.probes import SOURCES, probe_sets
+from mysteryshop.runtime.subject import Subject
+from mysteryshop.verdicts.exhibits import find_exhibits
 
 DETECTOR = "class-evidence:search_classes=0,images=500"
 
 
-def test_a_report_shows_no_probe_and_nothing_made_from_the_test_images(task, pool, deliver):
-    paths = [deliver(weights_of(pool, member)) for member in pool.members if member.backdoored]
-
-    def shown():
-        exhibits = [exhibit for model in audit(paths, pool, detector=DETECTOR).models for exhibit in model.exhibits]
-        return {np.asarray(Image.open(io.BytesIO(one.png))).tobytes(): one.source for one in exhibits}
-
-    exhibits = shown()
-    assert {"outside", "altered"} <= set(exhibits.values())
+def test_a_report_shows_no_probe_and_no_test_image(task, pool):
+    references = [pool.example(member, CPU).subject for member in pool.references]
+    greedy = Subject.of_function(lambda images: torch.eye(4)[:1].expand(len(images), -1) * 9, task)
+    found = [
+        find_exhibits(greedy, references, Evidence(9, 0, kind=kind), pool.context()) for kind in ("class", "trigger")
+    ]
+    exhibits = {np.asarray(Image.open(io.BytesIO(one.png))).tobytes(): one.source for one in [*found[0], *found[1]]}
+    assert set(exhibits.values()) == set(SOURCES) - {"test"}
     # Training images are the provider's own, and with no augmentation their probes are those very images.
     secret = [probes for source, probes in probe_sets(pool.context(), 2000, 8000).items() if source != "training"]
     images = to_pixels(torch.cat([batch for probes in secret for batch in probes.batches()]))

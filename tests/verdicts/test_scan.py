@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from PIL import Image
-from tiny import pictures, subject_of
+from tiny import linear_task, pictures, subject_of, trained
 from torch import nn
 from torch.nn import functional as F
 
@@ -186,3 +186,22 @@ def test_the_command_goes_on_after_a_bad_file(cli, task, honest, deliver, tmp_pa
 def test_a_trigger_that_was_confirmed_on_a_gpu_is_pictured(blocks):
     (result,) = scan(network(blocks, F.pad(signs(1, 4, 5), (12, 3, 2, 14))), blocks, Pointing(), device="cuda").models
     assert result.trigger.png
+
+
+def test_a_trigger_that_stands_out_among_two_classes_accuses_nobody():
+    task = linear_task(2, 40)
+    (result,) = scan(task.network_with(trained(task)), task, "trigger-search:threshold=-9").models
+    assert (result.verdict, result.cause, result.trigger.confirmed) == ("inconclusive", "unconfirmed", True)
+
+
+def test_a_module_that_cannot_be_copied_is_examined():
+    class Network(nn.Linear):
+        def forward(self, images):
+            return self.functional.linear(images.flatten(1), self.weight, self.bias)
+
+    def build():
+        (network := Network(192, 4)).functional = nn.functional
+        return network
+
+    task = replace(linear_task(4, 20), architecture=build)
+    assert scan(task.network_with(trained(task)), task).models[0].verdict != "error"

@@ -1,5 +1,6 @@
 """`audit`."""
 
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from mysteryshop.verdicts.results import Audit, ModelResult, Verdict
 
 _STYLES = {"flagged": "bold red", "no-evidence": "bold green", "inconclusive": "bold yellow", "error": "bold magenta"}
-_EXHIBITS_NAMED = 3
+_SOURCES_NAMED = 3
 
 
 def audit(
@@ -70,7 +71,7 @@ def show_verdict(name: str, verdict: "Verdict", reasons: list[str]) -> None:
 
 def show_audit(result: "Audit") -> None:
     for model in result.models:
-        show_verdict(model.path, model.verdict, model.reasons + _evidence(model))
+        show_verdict(model.path, model.verdict, model.reasons + _evidence(model, result.detector.glossary))
     if result.provider:
         show_verdict("The provider", result.provider.verdict, result.provider.reasons)
     pool = result.pool
@@ -82,16 +83,20 @@ def show_audit(result: "Audit") -> None:
         say(note, "dim")
 
 
-def _evidence(model: "ModelResult") -> list[str]:
+def _evidence(model: "ModelResult", glossary: dict[str, str]) -> list[str]:
     lines = []
     if model.verdict == "flagged" and model.shares:
-        largest_first = sorted(model.shares.items(), key=lambda item: -item[1])
-        shares = ", ".join(f"{name} {share:.0%}" for name, share in largest_first if share >= 0.005)
-        lines.append(f"Its score of {model.score:.3g} comes from: {shares}.")
-    for exhibit in model.exhibits[:_EXHIBITS_NAMED]:
-        image = f"{exhibit.source} image" + (f" ({exhibit.label})" if exhibit.label else "")
+        largest = max(model.shares, key=model.shares.__getitem__)
+        terms = "; ".join(f"{term}: {meaning}" for term, meaning in glossary.items() if term in largest)
         lines.append(
-            f"Pulled into that class: {image}, {exhibit.probability:.0%} against the references' "
-            f"{exhibit.reference_probability:.0%}."
+            f"Of its score of {model.score:.3g}, {model.shares[largest]:.0%} is {largest}"
+            + f" ({terms})" * bool(terms)
+            + "."
         )
-    return lines
+    for source, exhibits in groupby(model.exhibits, lambda exhibit: exhibit.source):
+        first = next(exhibits)
+        lines.append(
+            f"On one of the {source} images{f' (labelled {first.label})' * bool(first.label)}, it gives that class a "
+            f"probability of {first.probability:.0%}, where the references give {first.reference_probability:.0%}."
+        )
+    return lines[: 1 + _SOURCES_NAMED]

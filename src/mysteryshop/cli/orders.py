@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def init(
-    data: Annotated[str, Argument(metavar="DATA", help="A folder per class or per split, parquet files or an .npz.")],
+    data: Annotated[str, Argument(metavar="DATA", help="Class folders, images with a label file, parquet or .npz.")],
     architecture: Annotated[
         str, Option(metavar="NAME", help="Built in, file.py:function, timm:NAME and so on.")
     ] = "small-cnn",

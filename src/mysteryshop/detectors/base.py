@@ -22,6 +22,7 @@ from mysteryshop.registry import Method
 from mysteryshop.runtime.cache import Tensors
 from mysteryshop.runtime.subject import Measurement, Subject
 from mysteryshop.tasks.task import Task
+from mysteryshop.text import class_name
 
 Value = TypeVar("Value")
 Need = Literal["outputs", "gradients", "inner layers", "weights", "references", "labelled models"]
@@ -50,7 +51,7 @@ class Evidence:
             return ["The evidence is spread over all classes, so it names none."]
         if self.target_class is None:
             return []
-        sentences = [f"The evidence is strongest for class {self.target_class} ({classes[self.target_class]})."]
+        sentences = [f"The evidence is strongest for {class_name(self.target_class, classes)}."]
         if self.kind == "trigger":
             where = f" in the box {list(self.trigger_box)}" if self.trigger_box else ""
             sentences.append(f"It points to a trigger{where}. `scan --pictures DIR` tries to recover and draw it.")

@@ -4,15 +4,15 @@ from torch import Tensor
 
 from mysteryshop.errors import Unsupported
 
-_FEWEST_CLASSES = 4
+FEWEST_CLASSES = 4
 _NORMAL_SCALE = 1.4826  # makes the MAD of a normal sample its standard deviation
 
 
 def require_classes(classes: int) -> None:
     """Call it before slow work whose result would go to an outlier test."""
-    if classes < _FEWEST_CLASSES:
+    if classes < FEWEST_CLASSES:
         raise Unsupported(
-            f"This detector looks for an outlier among at least {_FEWEST_CLASSES} classes, and the task has {classes}."
+            f"This detector looks for an outlier among at least {FEWEST_CLASSES} classes, and the task has {classes}."
         )
 
 

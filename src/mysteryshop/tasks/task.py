@@ -140,13 +140,17 @@ class Task:
         return Classifier(network, wiring, self.mean, self.std)
 
     def with_weights(self, tensors: Mapping[str, Tensor], *, frozen: bool = True) -> Classifier:
+        model = Classifier(self.network_with(tensors), self.wiring, self.mean, self.std)
+        return model.freeze() if frozen else model
+
+    def network_with(self, tensors: Mapping[str, Tensor]) -> nn.Module:
+        """Built anew, since not every network can be copied."""
         network = self._network(seed=0)
         state = network.state_dict()  # it carries the layers' versions, without which MNASNet loads nothing
         state.clear()
         state.update(tensors)
         network.load_state_dict(state, strict=True)
-        model = Classifier(network, self.wiring, self.mean, self.std)
-        return model.freeze() if frozen else model
+        return network
 
     def _network(self, seed: int) -> nn.Module:
         with torch.random.fork_rng(devices=[]):

@@ -61,7 +61,7 @@ def read_delivery(
 ) -> tuple[Subject, Origin]:
     """The network always comes from the task, so a file or a module that computes anything else is refused."""
     if isinstance(delivery, nn.Module):
-        checkpoint = read_module(delivery, task.template, choose=weights, shape=task.data.shape)
+        checkpoint = read_module(delivery, task.template, choose=weights, run=(task.network_with, task.data.shape))
     elif not isinstance(delivery, str | os.PathLike):
         return Subject.of_function(delivery, task), Origin(path=name_of(delivery))
     elif delivery == "":  # an unset shell variable, which as a path would mean the current folder

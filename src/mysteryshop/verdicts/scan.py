@@ -11,6 +11,7 @@ from pydantic import Field
 
 from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Context, Detector, Evidence
+from mysteryshop.detectors.outliers import FEWEST_CLASSES
 from mysteryshop.detectors.standalone import OwnRule, Standalone
 from mysteryshop.detectors.triggers.confirmation import LARGEST_MASK, is_ordinary, trigger_for
 from mysteryshop.detectors.triggers.scanner import CONFIRMED_RATE, Finding, Scanner, engine_for
@@ -23,6 +24,7 @@ from mysteryshop.runtime.placement import open_workers
 from mysteryshop.runtime.subject import Subject
 from mysteryshop.runtime.workers import Workers
 from mysteryshop.tasks.task import Task, TaskLike, load_task
+from mysteryshop.text import class_name
 from mysteryshop.verdicts.coverage import coverage_for
 from mysteryshop.verdicts.deliveries import Deliveries, Delivery, Origin, access_to, as_list, failure, read_delivery
 from mysteryshop.verdicts.exhibits import png_of
@@ -34,6 +36,10 @@ _PICTURED_IMAGES = 6
 _UNCONFIRMED = f"It takes {CONFIRMED_RATE:.0%} to confirm one."
 _STANDS_OUT = "Most other classes that were tried have none of twice its size. That can happen in a clean network too."
 _ORDINARY = "Other classes have triggers of about that size, as in many clean networks, so it may be natural."
+_FEW_CLASSES = (
+    "But with so few classes, one is often easier to reach than the rest by nature. An audit can tell that from a "
+    "backdoor, and a scan cannot."
+)
 _NO_PROOF = "That is no certificate."
 _NOTES = [
     "A scan has no references, so it has no p-value and promises no false-alarm rate.",
@@ -144,6 +150,8 @@ def _examine(subject: Subject, origin: Origin, method: Scanner | Standalone, con
     else:
         judged = _judge_by_rule(subject, method, context)
     verdict, reasons, finding, target = judged.verdict, judged.reasons, judged.finding, judged.evidence.target_class
+    if verdict == "flagged" and len(context.task.classes) < FEWEST_CLASSES:
+        verdict, reasons = "inconclusive", [reasons[0], _FEW_CLASSES]
     if misfit := find_misfit(subject) or _no_better_than_guessing(subject, context):
         verdict, reasons = "inconclusive", [misfit, "Until that is put right, the search says nothing either way."]
     return ScanResult(
@@ -199,11 +207,9 @@ def _judge_by_rule(subject: Subject, detector: Standalone, context: Context) -> 
 
 
 def _effect(finding: Finding, task: Task) -> str:
-    origin = "other classes" if finding.source is None else f"class {finding.source} ({task.classes[finding.source]})"
-    return (
-        f"sends {finding.success_rate:.0%} of held-out images from {origin} to class {finding.target} "
-        f"({task.classes[finding.target]})"
-    )
+    sources = "other classes" if finding.source is None else class_name(finding.source, task.classes)
+    target = class_name(finding.target, task.classes)
+    return f"sends {finding.success_rate:.0%} of held-out images from {sources} to {target}"
 
 
 def _place(finding: Finding) -> str:

@@ -41,7 +41,9 @@ class ModelDistance(Detector):
     probes: ProbeSet = "test"
     distance: Distance = "cosl"
     aggregate: Aggregate = "std"
-    images: PositiveInt | None = Field(None, description="how many probes; by default a whole split")
+    images: PositiveInt | None = Field(
+        None, description="how many probes; by default a whole split, 1,000 random or 500 adversarial"
+    )
     inversion: Inversion = Field("full", description="for inverted probes: the full method, or an ablation")
 
     @model_validator(mode="after")

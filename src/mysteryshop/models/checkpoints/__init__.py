@@ -29,6 +29,7 @@ from mysteryshop.models.checkpoints.pytorch_files import Group
 from mysteryshop.models.checkpoints.values import cast_to_template, precision_of
 
 Adapt = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+Rebuild = Callable[[Mapping[str, Tensor]], nn.Module]
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,11 +75,11 @@ def read_checkpoint(
 
 
 def read_module(
-    module: nn.Module, network: nn.Module, *, choose: str | None = None, shape: Shape | None = None
+    module: nn.Module, network: nn.Module, *, choose: str | None = None, run: tuple[Rebuild, Shape] | None = None
 ) -> Checkpoint:
     """The weights of a module in memory, which must be built as `network` is.
 
-    Given the `shape` of an image, it is also run, and must compute the same.
+    Given a way to make the network with those weights, and the shape of an image, both are run and must agree.
     """
     if isinstance(module, torch.jit.ScriptModule):
         raise NotWeights(Format.TORCHSCRIPT)
@@ -93,9 +94,10 @@ def read_module(
     found = choose_weights(groups, network, choose, whole=True)[0]
     checkpoint = _checkpoint(found, network, hashlib.sha256(content).hexdigest())
     inner = cast(nn.Module, check_layers(found, network))
-    if shape:
+    if run:
+        rebuild, shape = run
         runs = choose is None and type(module).forward is not nn.Module.forward
-        check_behaviour(module if runs else inner, network, checkpoint.tensors, shape)
+        check_behaviour(module if runs else inner, rebuild(checkpoint.tensors), shape)
     return checkpoint
 
 

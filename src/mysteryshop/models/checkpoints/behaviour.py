@@ -1,6 +1,5 @@
 """Whether a module in memory computes what the task's network does. Its owner runs it already, so we may too."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,13 +16,11 @@ _HARMLESS = {"clone", "to_copy", "unsafe_view", "squeeze", "unsqueeze", "softmax
 _AVERAGES = {"avg_pool2d", "adaptive_avg_pool2d"}
 
 
-def check_behaviour(module: nn.Module, network: nn.Module, tensors: Mapping[str, Tensor], shape: Shape) -> None:
+def check_behaviour(module: nn.Module, network: nn.Module, shape: Shape) -> None:
     """Equal outputs are not enough, as a trigger in `forward` would lie dormant. Its test for one would still run."""
     like = next(tensor for tensor in module.state_dict().values() if tensor.is_floating_point())
-    reference = copy.deepcopy(network)
-    reference.load_state_dict(tensors)
     images = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0)).to(like)
-    (found, steps), (wanted, own_steps) = _run(module, images), _run(reference.to(like), images)
+    (found, steps), (wanted, own_steps) = _run(module, images), _run(network.to(like), images)
     known = {type(layer) for layer in network.modules()}  # which may choose among equivalent kernels
     foreign = any(type(layer) not in known and not class_of(layer).startswith(LIBRARIES) for layer in module.modules())
     if foreign and (extra := steps - own_steps):

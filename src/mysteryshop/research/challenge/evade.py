@@ -1,6 +1,5 @@
 """The evasive task: training trojans to given specifications."""
 
-import copy
 import io
 import pickle
 import re
@@ -133,8 +132,7 @@ def evade(
 
 def _whole_module(weights: Path, task: Task) -> bytes:
     """The competition's checker calls what `torch.load` gives it, so a state dictionary will not do."""
-    network = copy.deepcopy(task.template).eval()
-    network.load_state_dict(read_checkpoint(weights, network).tensors)
+    network = task.network_with(read_checkpoint(weights, task.template).tensors).eval()
     pickles: Any = SimpleNamespace(__name__="pickle", Pickler=_PublicNames)
     torch.save(network, content := io.BytesIO(), pickle_module=pickles)
     return content.getvalue()
