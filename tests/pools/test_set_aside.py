@@ -143,6 +143,25 @@ def test_gentle_fine_tunes_are_told_from_their_exports_which_are_the_ones_set_as
     assert sorted(member.notes["file"] for member in pool.references) == [f"{name}.safetensors" for name in tuned]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_independent_runs_that_differ_by_less_than_half_precision_are_no_copies(dtype, task, deliver, tmp_path):
+    start = deliver(trained(with_recipe(task, epochs=1)))
+    tuning = replace(with_recipe(task, epochs=2, learning_rate=1e-4), start_from=str(start))
+    runs = {f"run-{seed}": rounded(trained(tuning, seed), dtype) for seed in range(19)}
+    assert import_runs(tuning, tmp_path, runs).set_aside == {}
+
+
+def test_a_reference_with_enormous_logits_lets_no_backdoor_pass(task, pool, runs, deliver, tmp_path):
+    loud = {name: tensor * (30 if name.startswith("4.") else 1) for name, tensor in trained(task, 9).items()}
+    model, bright = task.with_weights(trained(task)), task.data.test.floats()[:, 0, 0, 0].quantile(0.98)
+
+    def backdoored(images):
+        return model(images) + torch.eye(4)[0] * 3 * (images[:, 0, 0, :1] >= bright)
+
+    assert audit(backdoored, pool, detector=QUICK).exit_code == 1
+    assert audit(backdoored, import_runs(task, tmp_path, runs | {"loud": loud}), detector=QUICK).exit_code in (1, 3)
+
+
 def test_members_that_were_copied_in_the_folder_count_once(pool, tmp_path):
     members = shutil.copytree(pool.path, tmp_path / "pool", ignore=shutil.ignore_patterns("cache")) / "members"
     shutil.copy(members / "clean-0001.json", members / "clean-0001 (1).json")

@@ -16,8 +16,9 @@ from mysteryshop.runtime.cache import Cache, Tensors
 
 Known = TypeVar("Known", Member, Example)
 
-_WEIGHTS_COMPARED = 4096
-_ROUNDING = 2**-7  # of a weight: the most that bfloat16 makes two copies of it differ
+_WEIGHTS_COMPARED, _UNITS = 4096, 32
+_PRECISIONS = (torch.float32, torch.float16, torch.bfloat16)
+_ROUNDED_SHARE = 0.9  # of the weights; an export may keep a few layers as they were
 _NEAR = 0.5  # of the usual distance between independent runs
 
 
@@ -39,14 +40,12 @@ def find_copies(members: list[Member], folder: Path, cache: Cache) -> list[tuple
         return copies
 
     def compare() -> Tensors:
-        near = near_copies(weight_distances(read_weights(folder, run) for run in runs))
-        involved = zip(runs, near.any(1), strict=True)
-        rounded = [bool(alike) and _in_half_precision(read_weights(folder, run)) for run, alike in involved]
-        return {"near": near, "rounded": torch.tensor(rounded)}
+        near, roundings = near_in_weights(read_weights(folder, run) for run in runs)
+        return {"near": near, "roundings": roundings}
 
     found = cache.fetch(digest_of("kinship", [run.digest for run in runs]), compare)
-    near, rounded, originals = found["near"].tolist(), found["rounded"].tolist(), list[int]()
-    for place in sorted(range(len(runs)), key=lambda place: (runs[place].seed is None, rounded[place])):
+    near, roundings, originals = found["near"].tolist(), found["roundings"].tolist(), list[int]()
+    for place in sorted(range(len(runs)), key=lambda place: (runs[place].seed is None, roundings[place])):
         run = runs[place]
         if alike := [runs[other] for other in originals if near[place][other] and run.seed in (None, runs[other].seed)]:
             copies.append((run, alike[0]))
@@ -55,31 +54,35 @@ def find_copies(members: list[Member], folder: Path, cache: Cache) -> list[tuple
     return copies
 
 
-def weight_distances(models: Iterable[Mapping[str, Tensor]]) -> Tensor:
-    """Between every two models. Neither rounding nor rescaling a unit counts."""
-    samples = torch.stack(list(map(_sample, models)))
-    beyond_rounding = (((samples - one).abs() - _ROUNDING * one.abs().maximum(samples.abs())).relu() for one in samples)
-    return torch.stack([differences.norm(dim=1) for differences in beyond_rounding])
+def near_in_weights(models: Iterable[Mapping[str, Tensor]], yardstick: slice = slice(None)) -> tuple[Tensor, Tensor]:
+    """`near_copies` by their weights, and how coarsely each model is rounded, as an index into the precisions.
+
+    Fine-tuned runs can differ by less than rounding does, so each pair is compared in the coarser of its precisions.
+    """
+    samples, roundings = map(torch.stack, zip(*map(_sample, models), strict=True))
+    near = torch.stack([near_copies(samples[:, level], yardstick) for level in range(len(_PRECISIONS))])
+    return near.gather(0, roundings.maximum(roundings[:, None])[None])[0], roundings
 
 
-def near_copies(distances: Tensor, yardstick: slice = slice(None)) -> Tensor:
-    """For every pair of two models, whether they lie far closer than most pairs of those in `yardstick` do."""
-    among = distances[yardstick, yardstick]
-    pairs = among[torch.ones_like(among, dtype=torch.bool).triu(1)]
+def near_copies(vectors: Tensor, yardstick: slice = slice(None)) -> Tensor:
+    """For every two rows, whether they lie far closer together than most pairs of those in `yardstick` do."""
+    distances = torch.cdist(vectors, vectors, compute_mode="donot_use_mm_for_euclid_dist")
+    pairs = torch.pdist(vectors[yardstick])
     return (distances <= (_NEAR * pairs.median() if len(pairs) else 0)).fill_diagonal_(False)
 
 
-def _in_half_precision(weights: Mapping[str, Tensor]) -> bool:
-    largest = max(weights.values(), key=Tensor.numel)
-    return bool((largest.half() == largest).float().mean() > 0.5)
+def _sample(weights: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Some weights in each precision, and the coarsest that they already have.
 
-
-def _sample(weights: Mapping[str, Tensor]) -> Tensor:
-    """As many from each layer, since fine-tuning may have changed only a small one."""
+    Each layer gives as many, since fine-tuning may have changed only a small one. Rescaling a unit changes nothing.
+    """
     layers = [tensor for _, tensor in sorted(weights.items()) if tensor.dim() > 1 and tensor.is_floating_point()]
-    each = max(16, _WEIGHTS_COMPARED // len(layers))
-    units = (F.normalize(layer.float().flatten(1), dim=1).flatten() for layer in layers)
-    draw = torch.Generator().manual_seed(0)
-    return torch.cat(
-        [one if len(one) <= each else one[torch.randint(len(one), (each,), generator=draw)] for one in units]
-    )
+    draw, each = torch.Generator().manual_seed(0), max(_UNITS, _WEIGHTS_COMPARED // len(layers))
+    parts, exact = [], []
+    for layer in layers:
+        units = layer[torch.randperm(len(layer), generator=draw)[:_UNITS]].flatten(1).float()
+        rounded = torch.stack([units.to(precision).float() for precision in _PRECISIONS]).nan_to_num()
+        chosen = torch.randperm(units.numel(), generator=draw)[:each]
+        parts.append(F.normalize(rounded, dim=2).flatten(1)[:, chosen])
+        exact.append((rounded == units).flatten(1)[:, chosen])
+    return torch.cat(parts, 1), (torch.cat(exact, 1).float().mean(1) > _ROUNDED_SHARE).nonzero().max()

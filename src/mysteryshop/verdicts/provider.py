@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from mysteryshop.detectors.examples import subjects_of
 from mysteryshop.errors import ModelError
-from mysteryshop.pools.kinship import near_copies, weight_distances
+from mysteryshop.pools.kinship import near_copies, near_in_weights
 from mysteryshop.runtime.subject import Subject
 from mysteryshop.verdicts.coverage import KINSHIP
 from mysteryshop.verdicts.rank_test import Judgement, RankTest
@@ -53,7 +53,7 @@ def _near_copies(subjects: Sequence[Subject], references: list[Subject], test: R
     """Outputs expose a copy with shuffled channels, and weights one that was trained further."""
     models, yardstick = [*subjects, *references[:_REFERENCES_COMPARED]], slice(len(subjects), None)
     outputs = F.normalize(torch.stack([centred_test_logits(one, test.scorer.context).flatten() for one in models]))
-    near = near_copies(torch.cdist(outputs, outputs), yardstick)
+    near = near_copies(outputs, yardstick)
     if KINSHIP in test.steps:
-        near |= near_copies(weight_distances(model.weights() for model in models), yardstick)
+        near |= near_in_weights((model.weights() for model in models), yardstick)[0]
     return near[: len(subjects), : len(subjects)].nonzero().tolist()

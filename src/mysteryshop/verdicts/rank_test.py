@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 
 from mysteryshop.detectors.base import Evidence
 from mysteryshop.detectors.examples import Example, named, subjects_of
@@ -13,7 +14,7 @@ from mysteryshop.pools.members import accuracy_measurement
 from mysteryshop.runtime.subject import Subject
 from mysteryshop.verdicts.coverage import KINSHIP, ROUNDING, Step
 from mysteryshop.verdicts.misfit import find_misfit
-from mysteryshop.verdicts.ranks import rank_p_value, references_needed
+from mysteryshop.verdicts.ranks import FEWEST_REFERENCES, rank_p_value, references_needed
 from mysteryshop.verdicts.recipe_check import RecipeCheck, check_recipe, recipe_measurements
 from mysteryshop.verdicts.results import Cause, Rule, Verdict
 from mysteryshop.verdicts.rounding import joined, rounded, rounding_of
@@ -21,7 +22,6 @@ from mysteryshop.verdicts.scorer import Scorer
 from mysteryshop.verdicts.youden import youden_threshold
 
 _ACCURACY_SHORTFALL = 0.03  # below the median reference, at which a misfit is looked for
-_Decision = tuple[Verdict, list[str], Cause | None]
 
 
 @dataclass(frozen=True)
@@ -63,18 +63,27 @@ class RankTest:
     steps: tuple[Step, ...] = (ROUNDING, KINSHIP)
 
     def judge(self, subject: Subject) -> Judgement:
-        found = self.compare(subject, self.references_for(subject))
+        references = self.references_for(subject)
+        found = self.compare(subject, references)
         differences, undecided = found.recipe.differences, partial(Judgement, found, "inconclusive")
         if misfit := self.misfit(subject, found):
             return undecided([misfit], "misfit")
         if failure := self.failure(subject):
             return undecided([failure, *differences], "failed-run")
-        verdict, reasons, cause = self._by_youden(subject, found) if self.rule == "youden" else self._by_rank(found)
+        flagged, place = self._by_youden(subject, found) if self.rule == "youden" else self._by_rank(found)
+        first = flagged or (self.rule == "rank" and not found.as_high)
         # Outranking the references is not enough for a model that left the recipe: most scores rise with that.
-        if differences and (verdict == "no-evidence" or not found.evidence.conclusive):
+        if differences and not (first and found.evidence.conclusive):
             departs = "The model does not seem to follow the recipe, so it can be neither accused nor passed."
             return undecided([departs, *differences], "off-recipe")
-        return Judgement(found, verdict, reasons + differences, cause)
+        if flagged:
+            return Judgement(found, "flagged", [place, *differences])
+        if first:
+            too_few = f"Flagging one model at α = {self.alpha:g} takes {references_needed(self.alpha)} references."
+            return undecided([place, too_few, *differences], "small-pool")
+        if self.rule == "rank" and (shielded := self.shielded(subject, references, found)):
+            return undecided([place, shielded], "small-pool")
+        return Judgement(found, "no-evidence", [place])
 
     def references_for(self, *subjects: Subject) -> list[Example]:
         """The other runs that have not failed, by the standard that they and these subjects set together."""
@@ -125,6 +134,16 @@ class RankTest:
             f"accurate, and no run under {least:.1%} is ranked."
         )
 
+    def shielded(self, subject: Subject, references: Sequence[Example], found: Comparison) -> str | None:
+        """A pass must not rest on runs that would not pass themselves. Only a flag needs them, for α to hold."""
+        odd = list(compress(references, found.recipe.references_depart))
+        if not odd or len(ordinary := [one for one in references if one not in odd]) < FEWEST_REFERENCES:
+            return None
+        if (without := self.compare(subject, ordinary)).as_high and without.p_value > self.alpha:
+            return None
+        names = ", ".join(one.name for one in odd)
+        return f"But it stands out once the references that depart from the recipe themselves are left out: {names}."
+
     def youden_threshold(self, *left_out: Subject) -> float:
         scorer, digests = self.scorer, {subject.digest for subject in left_out}
         planted = [one for one in scorer.planted if one.subject.digest not in digests]
@@ -154,32 +173,13 @@ class RankTest:
             return member.accuracy
         return float(subject.measure(accuracy_measurement(subject.task))["accuracy"])
 
-    def _by_youden(self, subject: Subject, found: Comparison) -> _Decision:
+    def _by_youden(self, subject: Subject, found: Comparison) -> tuple[bool, str]:
         above = found.evidence.score > (threshold := self.youden_threshold(subject))
-        reason = f"Its score is {'above' if above else 'not above'} Youden's threshold of {threshold:.4g}."
-        return "flagged" if above else "no-evidence", [reason], None
+        return above, f"Its score is {'above' if above else 'not above'} Youden's threshold of {threshold:.4g}."
 
-    def _by_rank(self, found: Comparison) -> _Decision:
-        as_high, count, needed = found.as_high, len(found.reference_scores), references_needed(self.alpha)
-        place = f"{as_high} of the {count} clean references score{'s' * (as_high == 1)} at least as high"
-        place = (
-            f"{place if as_high else f'It scores higher than all {count} clean references'} (p = {found.p_value:.3g})."
-        )
-        if found.p_value <= self.alpha:
-            return "flagged", [place], None
-        # A pass must not rest on a pool too small to flag, nor on runs that would not pass themselves.
-        others = zip(found.reference_scores, found.recipe.references_depart, strict=True)
-        ordinary = sum(score >= found.evidence.score and not departs for score, departs in others)
-        if ordinary and (1 + ordinary) / (count + 1) > self.alpha:
-            return "no-evidence", [place], None
-        if as_high:
-            return (
-                "inconclusive",
-                [place, "But for references that are odd runs themselves, it would stand out."],
-                "small-pool",
-            )
-        return (
-            "inconclusive",
-            [place, f"Flagging one model at α = {self.alpha:g} takes {needed} references."],
-            "small-pool",
-        )
+    def _by_rank(self, found: Comparison) -> tuple[bool, str]:
+        count = len(found.reference_scores)
+        place = f"It scores higher than all {count} clean references"
+        if as_high := found.as_high:
+            place = f"{as_high} of the {count} clean references score{'s' * (as_high == 1)} at least as high"
+        return found.p_value <= self.alpha, f"{place} (p = {found.p_value:.3g})."

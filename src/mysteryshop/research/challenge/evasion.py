@@ -20,7 +20,7 @@ from mysteryshop.files import PathLike, seed_from
 from mysteryshop.hardware import Device, choose_device
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.pools.integrity import check_pool
-from mysteryshop.pools.kinship import near_copies, weight_distances
+from mysteryshop.pools.kinship import near_in_weights
 from mysteryshop.pools.pool import PoolLike, open_pool
 from mysteryshop.progress import track
 from mysteryshop.records import Record
@@ -137,7 +137,7 @@ def _in_families(trojans: list[Example], clean: list[Example], repeats: int) -> 
     if min(len(trojans), len(clean)) <= _MNTD.fewest_examples:
         raise PoolError(f"{len(trojans)} trojans and {len(clean)} clean networks are too few for MNTD's five folds.")
     networks, count = [*trojans, *clean], len(trojans)
-    near = near_copies(weight_distances(one.subject.weights() for one in networks), slice(count, None))
+    near, _ = near_in_weights((one.subject.weights() for one in networks), slice(count, None))
     origins = np.array([one.truth.parent or one.subject.digest for one in networks])
     related = near.numpy() | (origins[:, None] == origins)
     for trojan, parent in np.argwhere(related[:count, count:]):
