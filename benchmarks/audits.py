@@ -105,9 +105,9 @@ def _right_class(judged):
 def harder(bench):
     """Harder attacks, and controls.
 
-    The same audit, on the CIFAR-10 set-up (68% accurate); `every-class` also without BatchNorm, and `off-recipe` also
-    there and on CIFAR-100. Backdoors count from an ASR of 0.25, except `few-image`, which stays under it. The last two
-    rows depart from the recipe but have no backdoor.
+    The same audit of [other attacks](pools.md#attacks), on the CIFAR-10 set-up (68% accurate); `every-class` also
+    without BatchNorm, and `off-recipe` also there and on CIFAR-100. Backdoors count from an ASR of 0.25, except
+    `few-image`, which stays under it. The last two rows depart from the recipe but have no backdoor.
     """
     attacks = (
         "mimic",

@@ -19,14 +19,14 @@ INTRODUCTION = """\
 <!-- Rendered from benchmarks/results by `make figures`. -->
 # Figures
 
-**All runs are reduced:** small networks, on at most 20,000 training images of 32 px or less. They do not compare with
+**Our runs are reduced:** small networks, on at most 20,000 training images of 32 px or less. They do not compare with
 published results. ASR is the attack success rate. Brackets are 95% intervals: exact for counts, Newcombe's for AUROC
 and Student's for IoU. They ignore that models share pools and parents.
 
 Tables marked 0.2.0 have not been measured again. Their detectors' scores are unchanged, but 0.2.0 did not set failed
 runs aside, and its standard patch and blend attacks poisoned after augmentation, where today's poison before it.
 
-To measure a table, run the command under it; `--help` lists the data that it needs.{hardware}
+To measure a table, run the command under it; `--help` lists its data.{hardware}
 
 CIFAR-10 and CIFAR-100 are by Krizhevsky (2009), and MNIST by LeCun, Cortes and Burges. GTSRB is by Stallkamp et al.
 (2011), from the copy in `hergerr/traffic-sign-recognition`."""
