@@ -12,12 +12,12 @@ from torch.nn import functional as F
 from mysteryshop import DETECTORS, Task, gather_data, scan
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.methods import k_arm
+from mysteryshop.detectors.methods.k_arm import EVERY_CLASS, screen
 from mysteryshop.detectors.triggers import engine as engine_module
 from mysteryshop.detectors.triggers.confirmation import is_ordinary, trigger_for
 from mysteryshop.detectors.triggers.engine import Gradients
-from mysteryshop.detectors.triggers.penalties import Penalties, Schedule
 from mysteryshop.detectors.triggers.scanner import engine_for
-from mysteryshop.detectors.triggers.screening import EVERY_CLASS, screen
+from mysteryshop.detectors.triggers.shrinking import Penalties, Schedule
 from mysteryshop.errors import ModelError, Unsupported
 
 SHAPE, TARGET, VICTIM = (3, 10, 14), 2, 4

@@ -8,10 +8,10 @@ from torch.nn import functional as F
 from mysteryshop.data.images import Images
 from mysteryshop.detectors.triggers import boxes
 from mysteryshop.detectors.triggers import engine as engine_module
+from mysteryshop.detectors.triggers.boxes import box_around
 from mysteryshop.detectors.triggers.engine import Engine, log_odds
 from mysteryshop.detectors.triggers.families import Overlays
-from mysteryshop.detectors.triggers.locate import box_around
-from mysteryshop.detectors.triggers.masked import MaskedPatterns
+from mysteryshop.detectors.triggers.shrinking import MaskedPatterns
 from mysteryshop.detectors.triggers.stamps import Stamps
 from mysteryshop.errors import Unsupported
 

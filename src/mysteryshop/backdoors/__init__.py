@@ -19,7 +19,7 @@ ATTACKS: Registry[Attack] = Registry(
         "evasive-blended": "mysteryshop.backdoors.evasive:EvasiveBlended",
         "stealthy-patch": "mysteryshop.backdoors.stealthy:StealthyPatch",
         "stealthy-blended": "mysteryshop.backdoors.stealthy:StealthyBlended",
-        "informed": "mysteryshop.backdoors.informed:Informed",
+        "informed": "mysteryshop.backdoors.mimic:Informed",
         "placebo": "mysteryshop.backdoors.adaptive:Placebo",
         "off-recipe": "mysteryshop.backdoors.off_recipe:OffRecipe",
     },

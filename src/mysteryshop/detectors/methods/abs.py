@@ -20,8 +20,8 @@ from pydantic import Field, PositiveInt
 
 from mysteryshop.detectors.layers import Layers
 from mysteryshop.detectors.stimulation import Excitation, Neuron, stimulate, strongest_of_each_class
+from mysteryshop.detectors.triggers.boxes import box_around
 from mysteryshop.detectors.triggers.engine import Engine
-from mysteryshop.detectors.triggers.locate import box_around
 from mysteryshop.detectors.triggers.scanner import Finding, Scanner
 
 _SEARCH_IMAGES, _CHOOSING_IMAGES = 240, 64

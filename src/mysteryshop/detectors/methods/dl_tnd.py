@@ -21,9 +21,9 @@ from torch.nn import functional as F
 from mysteryshop.data.images import Images
 from mysteryshop.detectors.base import Context, Evidence
 from mysteryshop.detectors.standalone import Standalone
-from mysteryshop.detectors.triggers.adam import Adam
 from mysteryshop.detectors.triggers.engine import group_size
 from mysteryshop.detectors.triggers.gradients import logits_and_gradients, margins, require_gradients
+from mysteryshop.detectors.triggers.stamps import Adam
 from mysteryshop.errors import Unsupported
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.models.folding import streamlined

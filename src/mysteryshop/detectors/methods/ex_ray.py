@@ -23,8 +23,8 @@ from torch import Tensor
 from mysteryshop.data.images import Images
 from mysteryshop.detectors.layers import Layer, Layers
 from mysteryshop.detectors.stimulation import Excitation, stimulate, strongest_of_each_class
+from mysteryshop.detectors.triggers.boxes import box_around
 from mysteryshop.detectors.triggers.engine import Engine
-from mysteryshop.detectors.triggers.locate import box_around
 from mysteryshop.detectors.triggers.scanner import Finding, Scanner
 from mysteryshop.detectors.triggers.stamps import Stamps
 

@@ -22,22 +22,22 @@ Departures:
 
 import math
 from dataclasses import dataclass
-from functools import reduce
 from typing import Literal, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from mysteryshop.detectors.triggers.boxes import box_around
 from mysteryshop.detectors.triggers.engine import Engine, Gradients, group_size
-from mysteryshop.detectors.triggers.locate import box_around
-from mysteryshop.detectors.triggers.masked import MaskedPatterns
-from mysteryshop.detectors.triggers.minimal_mask import LEAST_GAIN
-from mysteryshop.detectors.triggers.penalties import Schedule
 from mysteryshop.detectors.triggers.scanner import Finding, Scanner
-from mysteryshop.detectors.triggers.screening import EVERY_CLASS, all_pairs, all_targets, screen
-from mysteryshop.detectors.triggers.shrinking import Attempts
+from mysteryshop.detectors.triggers.shrinking import Attempts, MaskedPatterns, Schedule
 
+EVERY_CLASS = -1  # as the victim in an arm, which is a row of (victim, target)
+
+_IMAGES_PER_CLASS, _VICTIMS_PER_TARGET = 40, 3
+_UNIVERSAL_SHARE, _PAIR_SHARE = 0.95, 0.9
+_LEAST_PROBABILITY = 1e-8
 _AREA = 224**2
 _UNIVERSAL_BOUND, _PAIR_BOUND, _FIRST_SIZE, _BETA = 1720 / _AREA, 1000 / _AREA, 2500 / _AREA, 1e4 / _AREA**2
 _ASYMMETRY = 10
@@ -83,9 +83,9 @@ class KArm(Scanner):
     early_stop: bool = Field(True, description="retire pairs that have stalled; false is the published procedure")
 
     def search(self, engine: Engine) -> Finding:
-        arms = {"screened": screen, "all-pairs": all_pairs, "all-targets": all_targets}[self.arms](engine)
+        arms = {"screened": screen, "all-pairs": _all_pairs, "all-targets": _all_targets}[self.arms](engine)
         if not len(arms):
-            arms = all_targets(engine)
+            arms = _all_targets(engine)
         groups = arms.split(group_size(engine.shape, engine.classes))
         winners = (self._play(engine, group, self.rounds * len(group) // len(arms)) for group in groups)
         arm, winner = min(winners, key=lambda played: float(played[1].size))
@@ -109,7 +109,7 @@ class KArm(Scanner):
             if row is None:
                 explore, draw = engine.random(2).tolist()
                 row = live[int(draw * len(live))] if explore < _EXPLORATION else max(live, key=promise.__getitem__)
-            players[row] = player = self._round(engine, players[row], arms[row : row + 1])
+            players[row] = player = self._round(engine, players[row], arms)
             improved, sizes[row] = float(player.size) < sizes[row], float(player.size)
             spent = bool(player.improvements > _MOST_IMPROVEMENTS)
             if spent and sizes[row] == min(sizes):
@@ -124,18 +124,13 @@ class KArm(Scanner):
         return arms[row : row + 1], players[row]
 
     def _warm_up(self, engine: Engine, arms: Tensor) -> Attempts:
-        attempts, rows, done = self._start(engine, arms), torch.arange(len(arms), device=engine.device), []
-        while len(rows):
-            attempts = self._round(engine, attempts, arms[rows])
+        def finished(attempts: Attempts) -> Tensor:
             rounds, rate = attempts.rounds, attempts.best_rate
             hopeless = ((rounds > 10) & (rate == 0)) | ((rounds > 20) & (rate < 0.3))
-            leaving = (attempts.improvements >= _WARM_IMPROVEMENTS) | (rounds >= min(self.rounds, _LONGEST_WARM_UP))
-            leaving |= hopeless & (arms[rows, 0] != EVERY_CLASS)
-            done.append((rows[leaving], attempts.select(leaving)))
-            attempts, rows = attempts.select(~leaving), rows[~leaving]
-        finished_rows, finished = zip(*done, strict=True)
-        warmed: Attempts = reduce(Attempts.join, finished)
-        return warmed.select(torch.cat(finished_rows).argsort())
+            warm = (attempts.improvements >= _WARM_IMPROVEMENTS) | (rounds >= min(self.rounds, _LONGEST_WARM_UP))
+            return warm | (hopeless & (_sources(arms) is not None))
+
+        return self._start(engine, arms).run_until(finished, lambda attempts: self._round(engine, attempts, arms))
 
     def _reverse_size(self, engine: Engine, arm: Tensor, rounds: int) -> float:
         """Similar classes are cheap to swap in both directions, and a backdoor in one only."""
@@ -149,9 +144,9 @@ class KArm(Scanner):
         return Attempts.start(family.random(engine, arms[:, 1]), self._schedule())
 
     def _round(self, engine: Engine, attempts: Attempts, arms: Tensor) -> Attempts:
-        sources, least_gain = _sources(arms), LEAST_GAIN if self.early_stop else 0.0
+        sources = _sources(arms[attempts.row])
         batches = self.batches if sources is None else 1
-        return attempts.after_round(engine, self._schedule(), batches, self.images, least_gain, sources)
+        return attempts.after_round(engine, self._schedule(), batches, self.images, self.early_stop, sources)
 
     def _schedule(self) -> Schedule:
         return Schedule(0.99, self.penalty, up=1.5, down=1 / 1.5, patience=self.patience, delay=2)
@@ -167,3 +162,32 @@ def _promise(attempts: Attempts) -> Tensor:
     first_size = _FIRST_SIZE * area if isinstance(attempts.searches, _MaskedColours) else area
     speed = (first_size - attempts.size) / (attempts.improvements + attempts.rounds / 2)
     return speed + _BETA * area**2 / attempts.size
+
+
+def _all_targets(engine: Engine) -> Tensor:
+    targets = torch.arange(engine.classes, device=engine.device)
+    return torch.stack([torch.full_like(targets, EVERY_CLASS), targets], 1)
+
+
+def _all_pairs(engine: Engine) -> Tensor:
+    pairs = torch.cartesian_prod(engine.possible_sources, torch.arange(engine.classes, device=engine.device))
+    return pairs[pairs[:, 0] != pairs[:, 1]]
+
+
+def screen(engine: Engine) -> Tensor:
+    """K-Arm's guess: a backdoor's target is among the runners-up even on clean images of its victims."""
+    classes = engine.classes
+    probabilities = engine.fast_model.predict(engine.sample(_IMAGES_PER_CLASS * classes).batches()).softmax(1)
+    leading = probabilities.topk(2 if classes <= 8 else round(classes / 4)).indices
+    ranked = torch.zeros_like(probabilities).scatter_(1, leading, 1.0)
+    if classes > 2 and ranked.mean(0).max() > _UNIVERSAL_SHARE:
+        return _all_targets(engine)[int(ranked.mean(0).argmax())][None]
+    weights = torch.zeros(classes, classes)  # [target, victim]
+    for victim in set(leading[:, 0].tolist()) & set(engine.possible_sources.tolist()):
+        own = leading[:, 0] == victim
+        seen = probabilities[own].where(ranked[own] > 0, torch.nan)
+        likely = (ranked[own].mean(0) >= _PAIR_SHARE) & (seen.nanmedian(0).values > _LEAST_PROBABILITY)
+        weights[:, victim] = seen.nansum(0) * likely
+    weight, victims = weights.fill_diagonal_(0).topk(min(_VICTIMS_PER_TARGET, classes))
+    targets = torch.arange(classes)[:, None].expand_as(victims)
+    return torch.stack([victims, targets], 2)[weight > 0].to(engine.device)

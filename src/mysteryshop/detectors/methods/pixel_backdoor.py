@@ -18,12 +18,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from mysteryshop.detectors.triggers.adam import Adam
+from mysteryshop.detectors.methods.neural_cleanse import NeuralCleanse
 from mysteryshop.detectors.triggers.engine import Engine, Gradients
-from mysteryshop.detectors.triggers.minimal_mask import SmallestTrigger
-from mysteryshop.detectors.triggers.penalties import Schedule
-from mysteryshop.detectors.triggers.shrinking import Shrinkable
-from mysteryshop.detectors.triggers.stamps import Stamps
+from mysteryshop.detectors.triggers.shrinking import Attempts, Schedule, Shrinkable
+from mysteryshop.detectors.triggers.stamps import Adam, Stamps
 
 _FAINTEST = 1 / 255
 _SOFTNESS = 5  # tanh(v / 10) / 2 + 0.5 is sigmoid(v / 5)
@@ -59,7 +57,7 @@ class _SignedPixels(Shrinkable):
         return F.threshold(self.adam.values, _FAINTEST, 0.0).clamp_max_(1)
 
 
-class PixelBackdoor(SmallestTrigger):
+class PixelBackdoor(NeuralCleanse):
     """Finds the fewest pixels that force each class, and scores the fewest of all by their MAD index."""
 
     name = "pixel-backdoor"
@@ -73,3 +71,6 @@ class PixelBackdoor(SmallestTrigger):
 
     def start(self, engine: Engine, targets: Tensor) -> Shrinkable:
         return _SignedPixels(targets, Adam.start(engine.random(len(targets), 2, *engine.shape)))
+
+    def converged(self, attempts: Attempts) -> Tensor:
+        return torch.zeros_like(attempts.settled)

@@ -26,8 +26,7 @@ from torch.nn import functional as F
 
 from mysteryshop.detectors.methods.neural_cleanse import NeuralCleanse
 from mysteryshop.detectors.triggers.engine import Engine, Gradients, log_odds
-from mysteryshop.detectors.triggers.masked import MaskedPatterns
-from mysteryshop.detectors.triggers.shrinking import Attempts
+from mysteryshop.detectors.triggers.shrinking import Attempts, MaskedPatterns
 from mysteryshop.detectors.triggers.stamps import Stamps
 
 # As multiples of the weight on the sum of the mask.

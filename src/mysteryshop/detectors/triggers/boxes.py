@@ -8,6 +8,7 @@ from mysteryshop.data.images import Box
 
 _LONGEST = 3.5  # of one side to the other
 _AREA_COST = 0.3  # doubling a box has to add 23% to its energy
+_LARGEST_BOX = 0.25  # of the image's area; anything larger is spread out
 _EDGE_MOVES = torch.cartesian_prod(*[torch.tensor([0, -1, 1])] * 4)  # staying put comes first, and so wins ties
 
 
@@ -52,6 +53,13 @@ def nudge(boxes: Tensor, worth: Tensor, area: float) -> Tensor:
     allowed[:, 0] = True
     strength = sums(worth, options) * (area / sizes.clamp_min(1)).clamp_max(1).square()
     return options[torch.arange(len(boxes)), strength.masked_fill(~allowed, -torch.inf).argmax(1)]
+
+
+def box_around(change: Tensor) -> Box | None:
+    """The box that holds most of a change [C, H, W], or None if it is spread out."""
+    energy = change.square().sum(0)
+    box = densest(energy)
+    return box if areas(torch.tensor(box)) <= _LARGEST_BOX * energy.numel() else None
 
 
 def densest(energy: Tensor) -> Box:

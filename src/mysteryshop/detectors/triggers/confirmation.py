@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from mysteryshop.detectors.triggers.boxes import box_around
 from mysteryshop.detectors.triggers.engine import Engine
-from mysteryshop.detectors.triggers.locate import box_around
-from mysteryshop.detectors.triggers.masked import MaskedPatterns
 from mysteryshop.detectors.triggers.scanner import CONFIRMED_RATE, Finding
+from mysteryshop.detectors.triggers.shrinking import MaskedPatterns
 from mysteryshop.detectors.triggers.stamps import Stamps
 
 LARGEST_MASK = 0.12  # as a share of the image; without a limit, every class of every network has a trigger
