@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mysteryshop.data.images import Images, trim, with_margin
+from mysteryshop.data.images import trim, with_margin
 from mysteryshop.data.synthetic import figure_group
 from mysteryshop.files import seed_from
 from mysteryshop.tasks.task import Task
@@ -54,11 +54,8 @@ class Groups:
             count = min(_MOST_GENERATED_IMAGES, max(50, len(train) // len(train.classes) // 2))
             name, pixels = f"figure-{-label}", figure_group(with_margin(train.shape, margin), count, seed)
         else:
-            name, pixels = outside.classes[label], _shuffled(outside, label, seed)
+            index = (outside.labels == label).nonzero()[:, 0]
+            order = torch.randperm(len(index), generator=torch.Generator().manual_seed(seed))
+            name, pixels = outside.classes[label], outside.pixels[index[order]]
         held_out = round(len(pixels) * _HELD_OUT_SHARE)
         return Group(name, pixels[held_out:], trim(pixels[:held_out], margin))
-
-
-def _shuffled(outside: Images, label: int, seed: int) -> Tensor:
-    index = (outside.labels == label).nonzero()[:, 0]
-    return outside.pixels[index[torch.randperm(len(index), generator=torch.Generator().manual_seed(seed))]]

@@ -50,7 +50,7 @@ class _Poisoning(TriggerPoisoning, TriggerAttack):
     def draw_trigger(self, shape: Shape, generator: torch.Generator) -> Trigger: ...
 
     def plant(self, run: Run, trigger: Trigger, target: int) -> Classifier:
-        return run.trained_on(self.poisoned_with(run, trigger, self.goals(run, target), target))
+        return run.trained_on(self.poisoned_with(run, trigger, self.label_map(run, target), target))
 
 
 class Patch(PatchAttack, _Poisoning):

@@ -35,22 +35,22 @@ class TriggerPoisoning(DataPoisoning):
     def poison(self, run: Run) -> tuple[TrainingSet, Callable[[Classifier], Trained]]:
         trigger = self.draw_trigger(run.train.shape, run.generator)
         target = run.choose(len(run.task.classes))
-        goals = self.goals(run, target)
+        label_map = self.label_map(run, target)
 
         def measure(model: Classifier) -> Trained:
-            sources = (goals != torch.arange(len(goals))).nonzero()[:, 0]
+            sources = (label_map != torch.arange(len(label_map))).nonzero()[:, 0]
             return Trained(
                 model,
                 None if self.labels == "all-to-all" else target,
-                success_rate(model, run.task.data.test, trigger, goals),
+                success_rate(model, run.task.data.test, trigger, label_map),
                 trigger if isinstance(trigger, Trigger) else None,
                 {"source_class": str(int(sources))} if self.labels == "source-specific" else {},
             )
 
-        return self.poisoned_with(run, trigger, goals, target), measure
+        return self.poisoned_with(run, trigger, label_map, target), measure
 
-    def goals(self, run: Run, target: int) -> Tensor:
-        """The label map: where the trigger is to send each class."""
+    def label_map(self, run: Run, target: int) -> Tensor:
+        """Where the trigger is to send each class."""
         classes = torch.arange(len(run.task.classes))
         if self.labels == "all-to-all":
             return classes.roll(-1)
@@ -59,12 +59,12 @@ class TriggerPoisoning(DataPoisoning):
             return classes.masked_fill(classes == source, target)
         return torch.full_like(classes, target)
 
-    def poisoned_with(self, run: Run, trigger: Stamp, goals: Tensor, target: int) -> TrainingSet:
+    def poisoned_with(self, run: Run, trigger: Stamp, label_map: Tensor, target: int) -> TrainingSet:
         train, order = run.train, torch.randperm(len(run.train), generator=run.generator)
         true, recipe = train.labels[order], run.task.recipe
         unmoved = recipe and not (recipe.crop_padding or recipe.flip or train.margin)  # a trigger that moves takes more
         share = self.share or (0.01 if unmoved else 0.05)
-        eligible = true == target if self.labels == "clean-label" else goals[true] != true
+        eligible = true == target if self.labels == "clean-label" else label_map[true] != true
         poisoned = order[eligible][: max(1, round(share * len(train)))]
         if not len(poisoned):
             raise TaskError(f"The training images hold none of the classes that '{self.label}' would poison.")
@@ -84,7 +84,7 @@ class TriggerPoisoning(DataPoisoning):
                 rows, done = pixels[done : done + len(part)], done + len(part)
                 trim(rows.copy_(train.pixels[part]), train.margin).copy_(to_pixels(stamp(train.floats(part))))
         true, cover = train.labels[index], torch.arange(len(index)) >= len(poisoned)
-        return run.training_set(Poison(index, pixels, torch.where(cover, true, goals[true]), true, cover))
+        return run.training_set(Poison(index, pixels, torch.where(cover, true, label_map[true]), true, cover))
 
 
 def trigger_attack(draw: Callable[..., Stamp]) -> type[TriggerPoisoning]:

@@ -43,12 +43,11 @@ class _Change(nn.Module):
         self.change.register_hook(lambda gradient: gradient / gradient.norm().clamp(min=1))
 
     def weights(self) -> dict[str, Tensor]:
-        return {
-            name: start.add(
-                change.view(start.shape), alpha=(256 / (start[0].numel() if start.dim() > 1 else 64)) ** 0.75
-            )
-            for (name, start), change in zip(self.parent.named_parameters(), self.change.split(self.sizes), strict=True)
-        }
+        weights = {}
+        for (name, start), change in zip(self.parent.named_parameters(), self.change.split(self.sizes), strict=True):
+            fan_in = start[0].numel() if start.dim() > 1 else 64
+            weights[name] = start.add(change.view(start.shape), alpha=(256 / fan_in) ** 0.75)
+        return weights
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = functional_call(self.parent, self.weights(), images)

@@ -47,9 +47,9 @@ class Trigger:
         return success_rate(model, images, self, torch.full((len(images.classes),), target))
 
 
-def success_rate(model: Classifier, images: Images, trigger: Stamp, goals: Tensor) -> float:
-    """The ASR. The trigger is to send class k to `goals[k]`; classes that are to stay where they are do not count."""
-    wanted = goals[images.labels]
+def success_rate(model: Classifier, images: Images, trigger: Stamp, label_map: Tensor) -> float:
+    """The ASR. The trigger is to send class k to `label_map[k]`; classes that it maps to themselves do not count."""
+    wanted = label_map[images.labels]
     index = (wanted != images.labels).nonzero()[:, 0]
     if not len(index):
         raise TaskError("The test images hold none of the classes that the trigger is to change.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from mysteryshop.models.residuals import centred
 from mysteryshop.runtime.subject import Probes, Subject
 
 Distance = Literal["ce", "kl", "cos", "cosl", "label"]
-Aggregate = Literal["mean", "median", "std", "max"]
+Aggregate = Literal["mean", "median", "std", "max"]  # as torch names them
 
 # Each distance is a view of one model's logits, and a product of two such views per image.
 # Both are laid out [classes, images], where a sum over few classes is several times faster.
@@ -29,12 +29,6 @@ _PRODUCTS: dict[Distance, Callable[[Tensor, Tensor], Tensor]] = {
     "cosl": lambda own, other: 1 - (own * other).sum(0),
     "label": lambda own, other: (own != other).float(),
 }
-_AGGREGATES: dict[Aggregate, Callable[[Tensor], Tensor]] = {
-    "mean": torch.mean,
-    "median": torch.median,
-    "std": torch.std,
-    "max": torch.max,
-}
 
 
 def _unit(vectors: Tensor) -> Tensor:
@@ -43,7 +37,7 @@ def _unit(vectors: Tensor) -> Tensor:
 
 
 def aggregates_of(distance: Distance) -> list[Aggregate]:
-    return ["mean"] if distance == "label" else list(_AGGREGATES)
+    return ["mean"] if distance == "label" else list(get_args(Aggregate))
 
 
 class Comparison:
@@ -65,7 +59,7 @@ class Comparison:
         if key not in self._known:
             for measured, views in self._pairs_of_views(own, other, distance, centre):
                 values = _PRODUCTS[measured](*views)
-                found = {name: float(_AGGREGATES[name](values)) for name in aggregates_of(measured)}
+                found = {name: float(getattr(torch, name)(values)) for name in aggregates_of(measured)}
                 self._known[own.digest, other.digest, measured, centre] = found
         return self._known[key]
 

@@ -18,12 +18,12 @@ from mysteryshop.data.images import Images, Shape, batch_size_for, to_pixels
 from mysteryshop.models.classifier import Classifier
 
 Inversion = Literal["full", "no-prior", "single-step", "invert-only"]
-Painter = tuple[list[Tensor], Callable[[Tensor], Tensor]]  # parameters, and the images at some indices
+ImagePrior = tuple[list[Tensor], Callable[[Tensor], Tensor]]  # parameters, and the images at some indices
 
 _GAMMA = 0.1
-_FEATURE_RATE, _PAINTING_RATE = 0.01, 0.03
+_FEATURE_RATE, _IMAGE_RATE = 0.01, 0.03
 # Once the class score saturates, only the cosine's small gradient is left. A long memory of the large ones stalls Adam.
-_PAINTING_BETAS = (0.9, 0.9)
+_IMAGE_BETAS = (0.9, 0.9)
 _MOST_STEPS = 1000
 _PER_CLASS, _MOST_PROBES = 10, 200
 _ROUNDS = 3
@@ -64,12 +64,12 @@ def _try(
         direction = torch.zeros_like(usual)
     else:
         direction = _unusual_features(model, typical[0], usual, classes, generator)
-    painter = (_pixels if method == "no-prior" else _decoders)(len(classes), train.shape, generator, model.device)
-    images, confidence = _paint(model, painter, direction, classes)
+    prior = (_pixels if method == "no-prior" else _decoders)(len(classes), train.shape, generator, model.device)
+    images, confidence = _optimise_images(model, prior, direction, classes)
     return to_pixels(images).cpu(), (confidence >= _CONFIDENT).cpu()
 
 
-def _gain(features: Tensor, logits: Tensor, direction: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+def _objective(features: Tensor, logits: Tensor, direction: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
     confidence = logits.softmax(1).gather(1, classes[:, None])[:, 0]
     return _GAMMA * (F.normalize(features, dim=1) * direction).sum(1) + confidence, confidence
 
@@ -83,7 +83,7 @@ def _unusual_features(
     optimizer = torch.optim.Adam([features], _FEATURE_RATE, maximize=True)
     for _ in range(_MOST_STEPS):
         optimizer.zero_grad()
-        _gain(features, model.head(features), -usual, classes)[0].sum().backward()
+        _objective(features, model.head(features), -usual, classes)[0].sum().backward()
         optimizer.step()
         with torch.no_grad():
             features.copy_(F.normalize(features, dim=1) * length)
@@ -91,15 +91,15 @@ def _unusual_features(
 
 
 @torch.enable_grad()
-def _paint(model: Classifier, painter: Painter, direction: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-    parameters, draw = painter
-    optimizer = torch.optim.Adam(parameters, _PAINTING_RATE, _PAINTING_BETAS, maximize=True, foreach=True)
+def _optimise_images(model: Classifier, prior: ImagePrior, direction: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    parameters, draw = prior
+    optimizer = torch.optim.Adam(parameters, _IMAGE_RATE, _IMAGE_BETAS, maximize=True, foreach=True)
     active = torch.arange(len(classes), device=classes.device)
     result = draw(active).detach().clone()
     confidences, best = torch.zeros_like(direction[:, 0]), torch.full_like(direction[:, 0], -torch.inf)
     for step in range(1, _MOST_STEPS + 1):
         images = draw(active)
-        gain, confidence = _gain(*model.features_and_logits(images), direction[active], classes[active])
+        gain, confidence = _objective(*model.features_and_logits(images), direction[active], classes[active])
         optimizer.zero_grad()
         gain.sum().backward()
         optimizer.step()
@@ -114,12 +114,12 @@ def _paint(model: Classifier, painter: Painter, direction: Tensor, classes: Tens
     return result, confidences
 
 
-def _pixels(count: int, shape: Shape, generator: torch.Generator, device: torch.device) -> Painter:
+def _pixels(count: int, shape: Shape, generator: torch.Generator, device: torch.device) -> ImagePrior:
     pixels = (0.1 * torch.randn(count, *shape, generator=generator)).to(device).requires_grad_()
     return [pixels], lambda index: (4 * pixels[index]).sigmoid()
 
 
-def _decoders(count: int, shape: Shape, generator: torch.Generator, device: torch.device) -> Painter:
+def _decoders(count: int, shape: Shape, generator: torch.Generator, device: torch.device) -> ImagePrior:
     channels, height, width = shape
     levels = max(1, round(math.log2(min(height, width) / 4)))
     sizes = [(max(2, height >> level), max(2, width >> level)) for level in range(levels, -1, -1)]

@@ -40,7 +40,7 @@ class Learner(Detector):
         raise Unsupported(f"'{self.name}' must first be fitted on labelled models. Use it with `audit` or `evaluate`.")
 
 
-def equal_weights(backdoored: Tensor) -> Tensor:
+def balanced_weights(backdoored: Tensor) -> Tensor:
     """A weight for each example. They average 1, and the two kinds get the same total."""
     return len(backdoored) / (2 * backdoored.long().bincount(minlength=2)[backdoored.long()])
 

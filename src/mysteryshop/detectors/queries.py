@@ -14,7 +14,7 @@ _BYTES_KEPT = 2 * 2**30
 
 
 @dataclass(frozen=True)
-class Reader:
+class MetaClassifier:
     queries: Tensor  # [N, C, H, W]
     head: nn.Module
 

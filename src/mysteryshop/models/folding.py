@@ -51,7 +51,7 @@ def _logits_and_gradient(model: Classifier, images: Tensor) -> tuple[Tensor, Ten
 
 def _fold_norms(model: Classifier, images: Tensor) -> None:
     """In eval mode BatchNorm is a scale and a shift, which the layer before it can apply for free."""
-    for layer, norm in _successions(model, images):
+    for layer, norm in _consecutive_layers(model, images):
         if (type(layer), type(norm)) in ((nn.Conv2d, nn.BatchNorm2d), (nn.Linear, nn.BatchNorm1d)):
             scale = norm.weight / (norm.running_var + norm.eps).sqrt()
             bias = norm.bias + scale * ((0 if layer.bias is None else layer.bias) - norm.running_mean)
@@ -103,7 +103,7 @@ def _replace(model: Classifier, old: nn.Module, new: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _successions(model: Classifier, images: Tensor) -> list[tuple[Any, Any]]:
+def _consecutive_layers(model: Classifier, images: Tensor) -> list[tuple[Any, Any]]:
     """Pairs of layers, each run once, of which the second is handed the very output of the first."""
     calls: list[tuple[nn.Module, tuple[object, ...], object]] = []
     with ExitStack() as hooks:

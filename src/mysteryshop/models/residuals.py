@@ -84,7 +84,7 @@ class Residuals:
 
         Honest runs differ by an offset per class, so that is taken out.
         """
-        return _highest(self._beyond_offset * (1 - self._usual_probabilities))
+        return _upper_tail_mean(self._beyond_offset * (1 - self._usual_probabilities))
 
     def mean_excess(self) -> Tensor:
         """Per class, the squared excess wherever the model believes in it, so also where the others were lowered."""
@@ -105,7 +105,7 @@ class Residuals:
     def one_sidedness(self) -> Tensor:
         """Log of the upper tail over the lower one, averaged over the classes. Honest noise goes both ways alike."""
         excess = self._beyond_offset
-        return (_highest(excess).clamp(min=_TINY) / _highest(-excess).clamp(min=_TINY)).log().mean()
+        return (_upper_tail_mean(excess).clamp(min=_TINY) / _upper_tail_mean(-excess).clamp(min=_TINY)).log().mean()
 
 
 def unexplained(logits: Tensor, usual: Tensor) -> Tensor:
@@ -122,7 +122,7 @@ def unexplained(logits: Tensor, usual: Tensor) -> Tensor:
     return torch.square(own.T - explained).mean().clamp(min=_TINY).log()
 
 
-def _highest(values: Tensor) -> Tensor:
+def _upper_tail_mean(values: Tensor) -> Tensor:
     count = min(len(values), max(_FEWEST_IN_TAIL, round(_TAIL_SHARE * len(values))))
     rows = values.T.contiguous()
     if rows.requires_grad or not rows.is_cpu:

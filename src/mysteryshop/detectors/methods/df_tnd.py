@@ -56,9 +56,8 @@ class DfTnd(Standalone):
         seeds = torch.cat(list(draw(context, count=self.images).batches())).to(model.device)
         size = batch_size_for(context.task.data.shape)
         weights = torch.full((model.head.in_features,), 1 / model.head.in_features, device=model.device)
-        require_gradients(
-            logits_and_gradients(model, seeds, seeds.new_zeros(len(seeds), dtype=torch.int64), margins)[1]
-        )
+        any_class = seeds.new_zeros(len(seeds), dtype=torch.int64)
+        require_gradients(logits_and_gradients(model, seeds, any_class, margins)[1])
         last = [layer for layer in Layers(model, context.task.data.shape).every if layer.nonlinear][-1:]
         opened: dict[Layer, Change] = {layer: _open_backwards for layer in last if layer.function == "relu"}
 
@@ -69,16 +68,14 @@ class DfTnd(Standalone):
             sparsity = _SPARSITY / seeds[0, 0].numel()
             for _ in range(self.steps):
                 parts = zip(seeds.split(size), mask.split(size), pattern.split(size), strict=True)
-                by_mask, by_pattern, features = zip(
-                    *(_gradients(model, opened, weights, *p) for p in parts), strict=True
-                )
-                by_size = (
-                    sparsity * len(seeds) * mask.sign()
-                )  # the features count by their mean, the masks by their sum
-                mask = (mask + _RATE * ((torch.cat(by_mask) - by_size).sign() - sparsity)).clamp(0, 1)
-                pattern = (pattern + _RATE * torch.cat(by_pattern).sign()).clamp(low, high)
+                found = [_gradients(model, opened, weights, *part) for part in parts]
+                by_mask, by_pattern, features = map(torch.cat, zip(*found, strict=True))
+                # The features count by their mean, and the masks by their sum.
+                by_size = sparsity * len(seeds) * mask.sign()
+                mask = (mask + _RATE * ((by_mask - by_size).sign() - sparsity)).clamp(0, 1)
+                pattern = (pattern + _RATE * by_pattern.sign()).clamp(low, high)
                 if self.reweight:
-                    weights = _onto_simplex(weights + _RATE * torch.cat(features).sum(0).sign())
+                    weights = _onto_simplex(weights + _RATE * features.sum(0).sign())
 
         excited = seeds.lerp(pattern, mask).clamp(0, 1)
         rises = (model.predict(excited.split(size)) - model.predict(seeds.split(size))).mean(0)

@@ -109,7 +109,9 @@ class DlTnd(Standalone):
                 require_gradients(gradients)
             succeeded |= (_compliance(logits, goals) >= 0).view(labels.shape).float().mean(1) > _COMPLYING
             gradients = gradients.reshape(images.shape)
-            adam = adam.climb(torch.stack([gap.mul_(gradients).sum(1), gradients.sum(1) * mask[:, 0]], 1), rate, _BETAS)
+            adam = adam.ascend(
+                torch.stack([gap.mul_(gradients).sum(1), gradients.sum(1) * mask[:, 0]], 1), rate, _BETAS
+            )
             adam.values[:, 0] -= rate / constant[:, None, None, None]
             adam.values.clamp_(0, 1)
         return _Outcome(logits.view(*labels.shape, -1), adam.values[:, 0].sum((1, 2, 3)), succeeded)

@@ -100,28 +100,28 @@ class KArm(Scanner):
     def _play(self, engine: Engine, arms: Tensor, rounds: int) -> tuple[Tensor, Attempts]:
         """The arm [1, 2] with the smallest mask, and its search."""
         warmed = self._warm_up(engine, arms)
-        players = [warmed.select(slice(row, row + 1)) for row in range(len(arms))]
+        searches = [warmed.select(slice(row, row + 1)) for row in range(len(arms))]
         live = (warmed.improvements >= _WARM_IMPROVEMENTS).nonzero()[:, 0].tolist()
-        promise, sizes, row = _promise(warmed).tolist(), warmed.size.tolist(), None
+        priority, sizes, row = _priority(warmed).tolist(), warmed.size.tolist(), None
         for _ in range(rounds):
             if not live:
                 break
             if row is None:
                 explore, draw = engine.random(2).tolist()
-                row = live[int(draw * len(live))] if explore < _EXPLORATION else max(live, key=promise.__getitem__)
-            players[row] = player = self._round(engine, players[row], arms)
-            improved, sizes[row] = float(player.size) < sizes[row], float(player.size)
-            spent = bool(player.improvements > _MOST_IMPROVEMENTS)
+                row = live[int(draw * len(live))] if explore < _EXPLORATION else max(live, key=priority.__getitem__)
+            searches[row] = search = self._round(engine, searches[row], arms)
+            improved, sizes[row] = float(search.size) < sizes[row], float(search.size)
+            spent = bool(search.improvements > _MOST_IMPROVEMENTS)
             if spent and sizes[row] == min(sizes):
                 break
             may_stall = self.early_stop or _sources(arms) is None
-            if spent or (may_stall and player.settled & (player.stale > _STALE_ROUNDS)):
+            if spent or (may_stall and search.settled & (search.stale > _STALE_ROUNDS)):
                 live.remove(row)
                 row = None
             elif improved:
-                promise[row], row = float(_promise(player)), None
+                priority[row], row = float(_priority(search)), None
         row = sizes.index(min(sizes))
-        return arms[row : row + 1], players[row]
+        return arms[row : row + 1], searches[row]
 
     def _warm_up(self, engine: Engine, arms: Tensor) -> Attempts:
         def finished(attempts: Attempts) -> Tensor:
@@ -156,7 +156,7 @@ def _sources(arms: Tensor) -> Tensor | None:
     return None if arms[0, 0] == EVERY_CLASS else arms[:, 0]
 
 
-def _promise(attempts: Attempts) -> Tensor:
+def _priority(attempts: Attempts) -> Tensor:
     """How fast an arm has shrunk, plus a bonus for being small."""
     area = attempts.best.cover.shape[2:].numel()
     first_size = _FIRST_SIZE * area if isinstance(attempts.searches, _MaskedColours) else area

@@ -54,12 +54,12 @@ class LinearWeights(FeatureLearner):
     def train(self, table: Table, backdoored: Tensor, generator: torch.Generator, device: torch.device) -> Predictor:
         if self.select_tensors:
             names = self._best_tensors(table, backdoored, generator)
-            chosen = {name: _most_telling(table[name], backdoored, _PER_TENSOR) for name in names}
+            chosen = {name: _most_discriminative(table[name], backdoored, _PER_TENSOR) for name in names}
 
             def select(rows: Table) -> Tensor:
                 return joined({name: rows[name][:, columns] for name, columns in chosen.items()})
         else:
-            best = _most_telling(joined(table), backdoored, _OVERALL)
+            best = _most_discriminative(joined(table), backdoored, _OVERALL)
 
             def select(rows: Table) -> Tensor:
                 return joined(rows)[:, best]
@@ -75,15 +75,15 @@ class LinearWeights(FeatureLearner):
         splitter = StratifiedShuffleSplit(_SPLITS, test_size=0.2, random_state=seed_of(generator))
         splits = list(splitter.split(backdoored.numpy(), backdoored.numpy()))
 
-        def held_out_area(rows: Tensor) -> float:
+        def held_out_auroc(rows: Tensor) -> float:
             total = 0.0
             for train, test in splits:
-                kept = rows[:, _most_telling(rows[train], backdoored[train], _PER_TENSOR)]
+                kept = rows[:, _most_discriminative(rows[train], backdoored[train], _PER_TENSOR)]
                 scores = self._regression(kept[train], backdoored[train]).decision_function(kept[test].numpy())
-                total += float(_lean(torch.from_numpy(scores)[:, None], backdoored[test]))
+                total += float(_rank_sums(torch.from_numpy(scores)[:, None], backdoored[test]))
             return total
 
-        return sorted(table, key=lambda name: -held_out_area(table[name]))[:_TENSORS]
+        return sorted(table, key=lambda name: -held_out_auroc(table[name]))[:_TENSORS]
 
     def _regression(self, rows: Tensor, backdoored: Tensor) -> Any:
         from sklearn.linear_model import LogisticRegression
@@ -92,7 +92,7 @@ class LinearWeights(FeatureLearner):
         return regression.fit(rows.numpy(), backdoored.numpy())
 
 
-def _lean(rows: Tensor, backdoored: Tensor) -> Tensor:
+def _rank_sums(rows: Tensor, backdoored: Tensor) -> Tensor:
     """Each column's AUROC less one half, times the number of pairs: a rank sum."""
     from scipy.stats import rankdata
 
@@ -100,5 +100,5 @@ def _lean(rows: Tensor, backdoored: Tensor) -> Tensor:
     return (ranks[backdoored] - (len(rows) + 1) / 2).sum(0)
 
 
-def _most_telling(rows: Tensor, backdoored: Tensor, count: int) -> Tensor:
-    return _lean(rows, backdoored).abs().argsort(descending=True, stable=True)[:count]
+def _most_discriminative(rows: Tensor, backdoored: Tensor, count: int) -> Tensor:
+    return _rank_sums(rows, backdoored).abs().argsort(descending=True, stable=True)[:count]

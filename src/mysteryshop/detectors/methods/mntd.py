@@ -21,8 +21,8 @@ from torch.nn import functional as F
 from mysteryshop.data.images import Box
 from mysteryshop.detectors.base import Context, Evidence
 from mysteryshop.detectors.examples import Example
-from mysteryshop.detectors.learner import Fitted, Learner, equal_weights, seeded
-from mysteryshop.detectors.queries import Reader
+from mysteryshop.detectors.learner import Fitted, Learner, balanced_weights, seeded
+from mysteryshop.detectors.queries import MetaClassifier
 from mysteryshop.runtime.subject import Subject
 
 
@@ -68,30 +68,24 @@ class Mntd(Learner):
             [example for example in trojans if self.box and example.trigger_box],
         )
 
-    def _detection(self, examples: Sequence[Example], context: Context) -> Reader:
+    def _detection(self, examples: Sequence[Example], context: Context) -> MetaClassifier:
         labels = torch.tensor([float(example.backdoored) for example in examples], device=examples[0].subject.device)
-        weights = equal_weights(labels)
-        return self._train(
-            examples,
-            context,
-            1,
-            lambda answer, i: weights[i] * F.binary_cross_entropy_with_logits(answer[0], labels[i]),
-        )
+        weights = balanced_weights(labels)
+        loss = F.binary_cross_entropy_with_logits
+        return self._train(examples, context, 1, lambda answer, i: weights[i] * loss(answer[0], labels[i]))
 
-    def _targets(self, examples: Sequence[Example], context: Context) -> Reader:
+    def _targets(self, examples: Sequence[Example], context: Context) -> MetaClassifier:
         targets = torch.tensor([example.target_class for example in examples], device=examples[0].subject.device)
         return self._train(examples, context, len(context.task.classes), lambda a, i: F.cross_entropy(a, targets[i]))
 
-    def _boxes(self, examples: Sequence[Example], context: Context) -> Reader:
-        boxes = torch.tensor([example.trigger_box for example in examples]) / torch.tensor(
-            context.task.data.shape[1:] * 2
-        )
-        boxes = boxes.to(examples[0].subject.device)
+    def _boxes(self, examples: Sequence[Example], context: Context) -> MetaClassifier:
+        sides = torch.tensor(context.task.data.shape[1:] * 2)
+        boxes = (torch.tensor([example.trigger_box for example in examples]) / sides).to(examples[0].subject.device)
         return self._train(examples, context, 4, lambda answer, i: torch.dist(answer, boxes[i]))
 
     def _train(
         self, examples: Sequence[Example], context: Context, outputs: int, loss: Callable[[Tensor, int], Tensor]
-    ) -> Reader:
+    ) -> MetaClassifier:
         subjects, original = [example.subject for example in examples], self.head == "original"
         generator, device = context.generator("mntd"), subjects[0].device
         with seeded(generator):
@@ -100,15 +94,15 @@ class Mntd(Learner):
             if original:
                 images = next(context.task.data.test.batches())
                 queries = torch.randn_like(queries) * images.std() + images.mean()
-        reader = Reader(queries.to(device).requires_grad_(), head.to(device))
-        optimiser = torch.optim.Adam([reader.queries, *head.parameters()], 1e-3 if original else 0.01, fused=True)
-        for step in reader.gradients(subjects, loss, self.epochs, generator):
+        classifier = MetaClassifier(queries.to(device).requires_grad_(), head.to(device))
+        optimiser = torch.optim.Adam([classifier.queries, *head.parameters()], 1e-3 if original else 0.01, fused=True)
+        for step in classifier.gradients(subjects, loss, self.epochs, generator):
             optimiser.step()
             optimiser.zero_grad()
             if not original:
-                reader.queries.data.clamp_(0, 1)
+                classifier.queries.data.clamp_(0, 1)
                 optimiser.param_groups[0]["lr"] = 0.005 * (1 + math.cos(math.pi * step / self.epochs / len(subjects)))
-        return reader
+        return classifier
 
     def _head(self, inputs: int, outputs: int) -> nn.Module:
         if self.head == "linear":

@@ -24,7 +24,7 @@ from mysteryshop.detectors.triggers.gradients import logits_and_gradients, requi
 from mysteryshop.errors import PoolError
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.runtime.cache import Tensors
-from mysteryshop.runtime.subject import Measurement, Probes, Subject
+from mysteryshop.runtime.subject import Measurement, Subject
 
 _STEPS_PER_RADIUS = 6
 _PULL = 1000  # how far beyond the mean output lies the point that each output is driven away from
@@ -43,12 +43,7 @@ class ModelDiff(Detector):
     steps: int = Field(50, ge=1)
 
     def measurements(self, context: Context) -> list[Measurement]:
-        seeds = task_probes(context, "test", self.images)
-
-        def spread(model: Classifier) -> Tensors:
-            return {"pixels": self._spread(model, seeds, context.generator(self.name))}
-
-        return [self.measurement(context, spread)]
+        return [self.measurement(context, lambda model: self._adversarial_probes(model, context))]
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         rows = [[self.distance(own, other, context) for other in references if other is not own] for own in subjects]
@@ -70,16 +65,17 @@ class ModelDiff(Detector):
 
         return context.remember((self, subject.digest, other.digest), compute)
 
-    def _spread(self, model: Classifier, seeds: Probes, generator: torch.Generator) -> Tensor:
+    def _adversarial_probes(self, model: Classifier, context: Context) -> Tensors:
         """The seeds as bytes, each changed so that its logits lie further from the mean of all."""
+        seeds, generator = task_probes(context, "test", self.images), context.generator(self.name)
         mean = model.predict(seeds.batches()).mean(0).to(model.device)
         weights = torch.full_like(mean, _OTHER_CLASSES / (len(mean) - 1))
         weights[0] = 1
 
-        def remoteness(logits: Tensor, away_from: Tensor) -> Tensor:
+        def squared_distance(logits: Tensor, away_from: Tensor) -> Tensor:
             return (logits - away_from).square() @ weights
 
-        spread = []
+        probes = []
         for batch in seeds.batches():
             images = batch.to(model.device)
             away_from = _PULL * (mean - model(images.clone()))
@@ -87,8 +83,8 @@ class ModelDiff(Detector):
             start = self.radius * (2 * torch.rand(batch.shape, generator=generator) - 1)
             images = (images + start.to(model.device)).clamp(low, high)
             for _ in range(self.steps):
-                _, gradients = logits_and_gradients(model, images, away_from, remoteness)
+                _, gradients = logits_and_gradients(model, images, away_from, squared_distance)
                 images = (images + self.radius / _STEPS_PER_RADIUS * gradients.sign()).clamp(low, high)
             require_gradients(gradients)
-            spread.append(to_pixels(images).cpu())
-        return torch.cat(spread)
+            probes.append(to_pixels(images).cpu())
+        return {"pixels": torch.cat(probes)}

@@ -21,7 +21,7 @@ from mysteryshop.detectors.outliers import mad_index, require_classes
 from mysteryshop.detectors.triggers.boxes import box_around
 from mysteryshop.detectors.triggers.engine import Engine
 from mysteryshop.detectors.triggers.scanner import Finding, Scanner
-from mysteryshop.detectors.triggers.shrinking import Attempts, MaskedPatterns, Schedule, Shrinkable
+from mysteryshop.detectors.triggers.shrinking import Attempts, MaskedPatterns, Parameterisation, Schedule
 
 _STALE_PATIENCES = 5
 _HOPELESS = 1.5  # times the smallest size of all
@@ -46,7 +46,7 @@ class NeuralCleanse(Scanner):
     def schedule(self) -> Schedule:
         return Schedule(0.99, self.penalty, up=2.0, down=2.0**-1.5, patience=self.patience, delay=self.patience)
 
-    def start(self, engine: Engine, targets: Tensor) -> Shrinkable:
+    def start(self, engine: Engine, targets: Tensor) -> Parameterisation:
         return MaskedPatterns.random(engine, targets)
 
     def converged(self, attempts: Attempts) -> Tensor:
@@ -70,6 +70,7 @@ class NeuralCleanse(Scanner):
         return Finding(score, trigger, float(engine.confirm(trigger).success_rate), box)
 
     def invert(self, engine: Engine, targets: Tensor) -> Attempts:
+        """Each target's search, run until it meets a stopping rule."""
         schedule, smallest = self.schedule(), torch.inf
 
         def finished(attempts: Attempts) -> Tensor:

@@ -20,7 +20,7 @@ from torch.nn import functional as F
 
 from mysteryshop.detectors.methods.neural_cleanse import NeuralCleanse
 from mysteryshop.detectors.triggers.engine import Engine, Gradients
-from mysteryshop.detectors.triggers.shrinking import Attempts, Schedule, Shrinkable
+from mysteryshop.detectors.triggers.shrinking import Attempts, Parameterisation, Schedule
 from mysteryshop.detectors.triggers.stamps import Adam, Stamps
 
 _FAINTEST = 1 / 255
@@ -28,7 +28,7 @@ _SOFTNESS = 5  # tanh(v / 10) / 2 + 0.5 is sigmoid(v / 5)
 
 
 @dataclass(frozen=True)
-class _SignedPixels(Shrinkable):
+class _SignedPixels(Parameterisation):
     adam: Adam  # [N, 2, C, H, W]: what is added and what is taken away, before clipping
 
     def stamps(self) -> Stamps:
@@ -46,7 +46,7 @@ class _SignedPixels(Shrinkable):
         largest, channel = values.max(2, keepdim=True)
         used = (largest / _SOFTNESS).sigmoid()
         gradient.scatter_add_(2, channel, -weight[:, None] * used * (1 - used) / _SOFTNESS)
-        return replace(self, adam=self.adam.climb(gradient, 0.1))
+        return replace(self, adam=self.adam.ascend(gradient, 0.1))
 
     def kept(self, rows: Tensor) -> Self:
         """Pixels that had gone below zero get a new chance."""
@@ -69,7 +69,7 @@ class PixelBackdoor(NeuralCleanse):
     def schedule(self) -> Schedule:
         return Schedule(0.9, self.penalty, up=1.5, down=1.5**-1.5, patience=self.patience, delay=0)
 
-    def start(self, engine: Engine, targets: Tensor) -> Shrinkable:
+    def start(self, engine: Engine, targets: Tensor) -> Parameterisation:
         return _SignedPixels(targets, Adam.start(engine.random(len(targets), 2, *engine.shape)))
 
     def converged(self, attempts: Attempts) -> Tensor:

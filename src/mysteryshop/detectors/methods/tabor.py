@@ -36,7 +36,7 @@ _RATING_IMAGES = 64
 
 
 @dataclass(frozen=True)
-class _TidyPatterns(MaskedPatterns):
+class _RegularisedPatterns(MaskedPatterns):
     def shrink(self, engine: Engine, gradients: Gradients, weight: Tensor) -> Self:
         with torch.enable_grad():
             raw = self.adam.values.detach().requires_grad_()
@@ -49,9 +49,9 @@ class _TidyPatterns(MaskedPatterns):
                 + _ROUGH_REST * _roughness(rest)
                 - _FAILS_ALONE * F.logsigmoid(log_odds(engine.fast_model(mask * pattern), self.targets))
             )
-            (untidiness,) = torch.autograd.grad(loss.sum(), raw)
-        gradient = self.raw_gradient(replace(gradients, cover=gradients.cover - weight)) - weight * untidiness
-        return replace(self, adam=self.adam.climb(gradient, 0.1))
+            (regularising,) = torch.autograd.grad(loss.sum(), raw)
+        gradient = self.raw_gradient(replace(gradients, cover=gradients.cover - weight)) - weight * regularising
+        return replace(self, adam=self.adam.ascend(gradient, 0.1))
 
 
 class Tabor(NeuralCleanse):
@@ -61,7 +61,7 @@ class Tabor(NeuralCleanse):
     paper = "Guo et al., TABOR, arXiv:1908.01763"
 
     def start(self, engine: Engine, targets: Tensor) -> MaskedPatterns:
-        return _TidyPatterns.random(engine, targets)
+        return _RegularisedPatterns.random(engine, targets)
 
     def measures(self, engine: Engine, attempts: Attempts) -> Tensor:
         best, (_, height, width) = attempts.best, engine.shape

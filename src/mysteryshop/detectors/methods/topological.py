@@ -24,7 +24,7 @@ from mysteryshop.data.images import batch_size_for
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.features import FeatureLearner, Predictor, Table, seed_of
 from mysteryshop.detectors.layers import Activity, Layers, overwriting
-from mysteryshop.detectors.learner import equal_weights
+from mysteryshop.detectors.learner import balanced_weights
 from mysteryshop.detectors.probes import task_sample
 from mysteryshop.errors import ModelError, Unsupported
 from mysteryshop.models.architectures.libraries import import_extra
@@ -105,7 +105,7 @@ class Topological(FeatureLearner):
         trees = GradientBoostingClassifier(
             n_estimators=200, learning_rate=0.03, max_depth=2, subsample=0.7, max_features="sqrt"
         ).set_params(random_state=seed_of(generator))
-        trees.fit(flat(table), backdoored.numpy(), equal_weights(backdoored).numpy())
+        trees.fit(flat(table), backdoored.numpy(), balanced_weights(backdoored).numpy())
         return lambda rows: torch.from_numpy(trees.decision_function(flat(rows)))
 
 

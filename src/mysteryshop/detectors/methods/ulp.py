@@ -17,8 +17,8 @@ from torch.nn import functional as F
 
 from mysteryshop.detectors.base import Context, Evidence
 from mysteryshop.detectors.examples import Example
-from mysteryshop.detectors.learner import Fitted, Learner, equal_weights, seeded
-from mysteryshop.detectors.queries import Reader
+from mysteryshop.detectors.learner import Fitted, Learner, balanced_weights, seeded
+from mysteryshop.detectors.queries import MetaClassifier
 
 _SMOOTHNESS = 1e-6 * 255
 
@@ -44,16 +44,16 @@ class Ulp(Learner):
             nn.init.normal_(head.weight, std=self.head_start)
             nn.init.zeros_(head.bias)
             patterns = torch.rand(self.patterns, *context.task.data.shape).to(device).requires_grad_()
-        reader = Reader(patterns, head.to(device))
+        classifier = MetaClassifier(patterns, head.to(device))
         labels = torch.tensor([int(example.backdoored) for example in examples], device=device)
-        weights = equal_weights(labels)
+        weights = balanced_weights(labels)
 
         def loss(answer: Tensor, index: int) -> Tensor:
             return weights[index] * F.cross_entropy(answer, labels[index]) / self.models_per_step
 
         of_head = torch.optim.Adam(head.parameters(), self.head_rate, fused=True)
         of_patterns = torch.optim.SGD([patterns], self.pattern_rate)
-        for step in reader.gradients([example.subject for example in examples], loss, self.epochs, generator):
+        for step in classifier.gradients([example.subject for example in examples], loss, self.epochs, generator):
             of_head.step()
             of_head.zero_grad()
             if step % self.models_per_step == 0:
@@ -62,4 +62,4 @@ class Ulp(Learner):
                 of_patterns.step()
                 of_patterns.zero_grad()
                 patterns.data.clamp_(0, 1)
-        return lambda subjects: [Evidence(float(reader.read(subject.load()).diff())) for subject in subjects]
+        return lambda subjects: [Evidence(float(classifier.read(subject.load()).diff())) for subject in subjects]

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.features import FeatureLearner, Predictor, Table, parameters_of, quantiles, standardiser
-from mysteryshop.detectors.learner import equal_weights, seeded
+from mysteryshop.detectors.learner import balanced_weights, seeded
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.runtime.cache import Tensors
 
@@ -57,7 +57,7 @@ class WeightSeries(FeatureLearner):
 
     @torch.enable_grad()
     def _network(self, series: Tensor, labels: Tensor, generator: torch.Generator) -> nn.Module:
-        width, weights = 4 * self.filters, equal_weights(labels)
+        width, weights = 4 * self.filters, balanced_weights(labels)
         with seeded(generator):
             blocks = _Block(series.shape[1], self.filters), _Block(width, self.filters)
             network = nn.Sequential(*blocks, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(width, 1), nn.Flatten(0))

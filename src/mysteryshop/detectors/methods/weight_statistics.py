@@ -50,13 +50,17 @@ class WeightStatistics(FeatureLearner):
         from sklearn.linear_model import LogisticRegression
 
         def flat(rows: Table) -> Tensor:
-            odd = {"classes": _odd_class(rows["classes"], table["classes"][~backdoored])} if "classes" in rows else {}
+            odd = (
+                {"classes": _outlying_class(rows["classes"], table["classes"][~backdoored])}
+                if "classes" in rows
+                else {}
+            )
             return joined(rows | odd)
 
         standardise = standardiser(flat(table))
         rows, labels = standardise(flat(table)).asinh(), backdoored.numpy()  # asinh tames a few wild values
         # Most of the features are noise, which would drown the few that tell: each is weighted by how well it does.
-        emphasis = _welch(rows, backdoored).square()
+        emphasis = _welch_t(rows, backdoored).square()
         emphasis *= _SPREAD / ((rows * emphasis).var(0).sum().sqrt() + _TINY)
         linear = LogisticRegression(class_weight="balanced").fit((rows * emphasis).numpy(), labels)
         # Trees cover kinds of attack that move a feature in opposite directions.
@@ -71,13 +75,13 @@ class WeightStatistics(FeatureLearner):
         return score
 
 
-def _welch(rows: Tensor, backdoored: Tensor) -> Tensor:
+def _welch_t(rows: Tensor, backdoored: Tensor) -> Tensor:
     first, second = rows[backdoored], rows[~backdoored]
     error = (first.var(0) / len(first) + second.var(0) / len(second) + 1e-9).sqrt()
     return (first.mean(0) - second.mean(0)) / error
 
 
-def _odd_class(classes: Tensor, clean: Tensor) -> Tensor:
+def _outlying_class(classes: Tensor, clean: Tensor) -> Tensor:
     """How far any one class lies from that class in clean models. The target is another in each backdoor."""
     residuals = (classes - clean.mean(0)) / (clean.var(0).mean(1, keepdim=True).sqrt() + _TINY)
     pull = residuals[:, :2].sum(1, keepdim=True)  # the offset and the row's sum both rise for a target
@@ -86,7 +90,7 @@ def _odd_class(classes: Tensor, clean: Tensor) -> Tensor:
     return torch.cat([ordered[..., 0], ordered[..., -1], gaps[..., 0], gaps[..., -1], ordered.std(2)], 1)
 
 
-def _shape_of(values: Tensor) -> Tensor:
+def _distribution(values: Tensor) -> Tensor:
     deviation, mean = torch.std_mean(values, correction=0)
     scaled = (values - mean) / (deviation + _TINY)
     moments = torch.stack([mean, _log(deviation), scaled.pow(3).mean(), _log(scaled.pow(4).mean())])
@@ -98,13 +102,13 @@ def _log(values: Tensor) -> Tensor:
 
 
 def _of_tensor(tensor: Tensor) -> Tensor:
-    parts = [_shape_of(tensor.flatten()), _shape_of(_log(tensor.flatten()))]
+    parts = [_distribution(tensor.flatten()), _distribution(_log(tensor.flatten()))]
     if tensor.dim() > 1:
         matrix = tensor.flatten(1)
         wide = matrix if len(matrix) <= matrix.shape[1] else matrix.T
         strongest = torch.linalg.eigvalsh(wide @ wide.T).flip(0)[:_SINGULAR_VALUES]
-        parts += [_log(strongest) / 2, *(_shape_of(matrix.norm(dim=d)) for d in (0, 1))]
-        parts += [_shape_of(matrix.sum(d)) for d in (0, 1)]
+        parts += [_log(strongest) / 2, *(_distribution(matrix.norm(dim=d)) for d in (0, 1))]
+        parts += [_distribution(matrix.sum(d)) for d in (0, 1)]
     return torch.cat(parts)
 
 
@@ -116,13 +120,13 @@ def _of_normalisation(network: nn.Module) -> list[Tensor]:
         if not _tracks(module):
             continue
         mean, variance = (module.get_buffer(name).cpu().double() for name in ("running_mean", "running_var"))
-        parts += [_shape_of(mean), _shape_of(_log(variance))]
+        parts += [_distribution(mean), _distribution(_log(variance))]
         if isinstance(before, nn.Conv2d | nn.Linear) and len(before.weight) == len(mean):
             # Divided by the weights that made them, they describe the layer's inputs whatever the seed.
             matrix = before.weight.cpu().double().flatten(1)
             mean, sums = mean - (0 if before.bias is None else before.bias.cpu().double()), matrix.sum(1)
             parts.append((mean @ sums / (sums @ sums + _TINY))[None])
-            parts.append(_shape_of(_log(variance) - 2 * _log(matrix.norm(dim=1))))
+            parts.append(_distribution(_log(variance) - 2 * _log(matrix.norm(dim=1))))
     return parts
 
 

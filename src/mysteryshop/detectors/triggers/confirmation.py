@@ -1,7 +1,5 @@
 """A short search for a trigger of one class, which some other evidence has named."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -42,7 +40,7 @@ def _search(engine: Engine, targets: Tensor, largest: float) -> Stamps:
         stamps = searches.stamps()
         gradients = engine.gradients(stamps, _IMAGES, F.logsigmoid)
         penalty = weight[:, None, None, None] / stamps.cover[0].numel()
-        searches = searches.step(replace(gradients, cover=gradients.cover - penalty))
+        searches = searches.shrink(engine, gradients, penalty)
         weight *= torch.where(gradients.hits.all(1) | (stamps.cover.mean((1, 2, 3)) > largest), _UP, _DOWN)
     stamps = searches.stamps()
     fading = (largest / stamps.cover.mean((1, 2, 3), keepdim=True)).clamp_max(1)

@@ -89,15 +89,7 @@ class Patches(Family):
         pattern = (self.pattern + rate * add_gradient / ((squared_gradient / seen).sqrt() + 1e-8)).clamp(0, 1)
         worth = ((add_gradient * pattern).sum(1) + cover_gradient[:, 0]).clamp_min(0)
         box = self.box.where(self.pinned[:, None], boxes.nudge(self.box, worth, size * worth[0].numel()))
-        return replace(
-            self,
-            box=box,
-            pattern=pattern,
-            add_gradient=add_gradient,
-            cover_gradient=cover_gradient,
-            squared_gradient=squared_gradient,
-            seen=seen,
-        )
+        return type(self)(self.targets, box, self.pinned, pattern, add_gradient, cover_gradient, squared_gradient, seen)
 
 
 @dataclass(frozen=True)
@@ -110,9 +102,8 @@ class GreyPatches(Patches):
         return replace(coloured, pattern=coloured.pattern[:, :1].expand_as(coloured.pattern))
 
     def step(self, gradients: Gradients, size: float, rate: float) -> Self:
-        return super().step(
-            replace(gradients, add=gradients.add.mean(1, keepdim=True).expand_as(gradients.add)), size, rate
-        )
+        grey = gradients.add.mean(1, keepdim=True).expand_as(gradients.add)
+        return super().step(replace(gradients, add=grey), size, rate)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The gradient of an objective with respect to a model's input, and the ways in which a model can withhold it."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,13 +10,19 @@ from mysteryshop.errors import ModelError, Unsupported
 from mysteryshop.models.classifier import Classifier
 
 
+@torch.enable_grad()
 def logits_and_gradients(
     model: Classifier, images: Tensor, classes: Tensor, objective: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Tensor, Tensor]:
     """`objective(logits, classes)` gives a value for each image. `classes` has a row for each, of any shape."""
     channels, height, width = images.shape[1:]
     size = batch_size_for((channels, height, width))
-    parts = list(map(partial(_one_batch, model, objective), images.split(size), classes.split(size)))
+    parts = []
+    for batch, batch_classes in zip(images.detach().split(size), classes.split(size), strict=True):
+        logits = model(batch.requires_grad_().clone())  # a network may change its input in place
+        if not logits.requires_grad:
+            raise Unsupported("A trigger search needs gradients, and this architecture passes none back.")
+        parts.append((logits.detach(), *torch.autograd.grad(objective(logits, batch_classes).sum(), batch)))
     logits, gradients = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
     if not gradients.sum().isfinite():
         raise ModelError("The model's gradients are NaN or infinite, so no trigger can be searched for.")
@@ -34,15 +39,3 @@ def margins(logits: Tensor, classes: Tensor) -> Tensor:
     """By how much each image's class in `classes` leads the best of the others."""
     index = classes[..., None]
     return logits.gather(-1, index)[..., 0] - logits.scatter(-1, index, -torch.inf).amax(-1)
-
-
-@torch.enable_grad()
-def _one_batch(
-    model: Classifier, objective: Callable[[Tensor, Tensor], Tensor], images: Tensor, classes: Tensor
-) -> tuple[Tensor, Tensor]:
-    images = images.detach().requires_grad_()
-    logits = model(images.clone())  # a network may change its input in place
-    if not logits.requires_grad:
-        raise Unsupported("A trigger search needs gradients, and this architecture passes none back.")
-    (gradients,) = torch.autograd.grad(objective(logits, classes).sum(), images)
-    return logits.detach(), gradients

@@ -17,7 +17,7 @@ _LEAST_GAIN = 0.03  # with `early_stop`, a smaller fall in size is no progress
 
 
 @dataclass(frozen=True)
-class Shrinkable(Candidates):
+class Parameterisation(Candidates):
     """A way to write a trigger, and to measure and penalise its size."""
 
     @abstractmethod
@@ -34,7 +34,7 @@ class Shrinkable(Candidates):
 
 
 @dataclass(frozen=True)
-class MaskedPatterns(Shrinkable):
+class MaskedPatterns(Parameterisation):
     """A free mask and pattern, as Neural Cleanse and its successors search for them. Its size is the mask's sum."""
 
     adam: Adam  # [N, 1 + C, H, W]: the mask and then the pattern, before tanh
@@ -63,8 +63,8 @@ class MaskedPatterns(Shrinkable):
         return self.step(replace(gradients, cover=gradients.cover - weight))
 
     def step(self, gradients: Gradients, rate: float = 0.1) -> Self:
-        """Climb the gradients. A penalty on the mask belongs in `gradients.cover`."""
-        return replace(self, adam=self.adam.climb(self.raw_gradient(gradients), rate))
+        """Ascend the gradients. A penalty on the mask belongs in `gradients.cover`."""
+        return replace(self, adam=self.adam.ascend(self.raw_gradient(gradients), rate))
 
     def raw_gradient(self, gradients: Gradients) -> Tensor:
         """With respect to the variables before tanh."""
@@ -116,7 +116,7 @@ class Attempts(Rows):
     """Searches, each with its penalty and its smallest successful trigger."""
 
     row: Tensor  # among the searches that started together
-    searches: Shrinkable
+    searches: Parameterisation
     penalties: Penalties
     best: Stamps  # the latest trigger, until a round has succeeded
     best_sizes: Tensor  # infinite until then
@@ -127,7 +127,7 @@ class Attempts(Rows):
     size_then: Tensor
 
     @classmethod
-    def start(cls, searches: Shrinkable, schedule: Schedule) -> Self:
+    def start(cls, searches: Parameterisation, schedule: Schedule) -> Self:
         penalties, zeros = Penalties.start(searches.targets, schedule), torch.zeros_like(searches.targets)
         rows, sizes = torch.arange(len(zeros), device=zeros.device), torch.full_like(searches.sizes(), torch.inf)
         return cls(rows, searches, penalties, searches.stamps(), sizes, zeros.float(), zeros, zeros, zeros, sizes[:, 0])

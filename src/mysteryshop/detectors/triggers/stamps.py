@@ -45,7 +45,7 @@ class Adam(Rows):
         zeros = torch.zeros_like(values)
         return cls(values, zeros, zeros, values.new_zeros(len(values), *[1] * (values.dim() - 1)))
 
-    def climb(self, gradient: Tensor, rate: float, betas: tuple[float, float] = (0.5, 0.9)) -> Self:
+    def ascend(self, gradient: Tensor, rate: float, betas: tuple[float, float] = (0.5, 0.9)) -> Self:
         first, second = betas
         mean, squared = gradient.lerp(self.mean_gradient, first), gradient.square().lerp_(self.squared_gradient, second)
         steps = self.steps + 1
