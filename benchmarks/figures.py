@@ -23,8 +23,8 @@ INTRODUCTION = """\
 published results. ASR is the attack success rate. Brackets are 95% intervals: exact for counts, Newcombe's for AUROC
 and Student's for IoU. They ignore that models share pools and parents.
 
-Tables marked 0.2.0 have not been measured again. Their detectors' scores are unchanged, but 0.2.0 did not set failed
-runs aside, and its standard patch and blend attacks poisoned after augmentation, where today's poison before it.
+Tables marked 0.2.0 have not been measured again. Their detectors' scores are unchanged, but 0.2.0 set no failed or
+odd references aside, and its standard patch and blend attacks poisoned after augmentation. Today's poison before it.
 
 To measure a table, run the command under it; `--help` lists its data.{hardware}
 
