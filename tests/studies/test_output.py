@@ -8,8 +8,7 @@ import pytest
 
 from mysteryshop import run_study
 from mysteryshop.research.studies import StudyName
-from mysteryshop.research.studies.results import Table
-from mysteryshop.research.studies.saving import as_csv
+from mysteryshop.research.studies.results import Table, as_csv
 
 
 def rows_in(text):

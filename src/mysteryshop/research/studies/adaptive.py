@@ -11,8 +11,7 @@ from mysteryshop.detectors.examples import Example
 from mysteryshop.errors import PoolError
 from mysteryshop.research.evaluation.results import Separation
 from mysteryshop.research.evaluation.separation import separation
-from mysteryshop.research.studies.design import LEFT_OUT
-from mysteryshop.research.studies.results import Findings, Row, Table, figures_of
+from mysteryshop.research.studies.results import LEFT_OUT, Findings, Row, Table, figures_of
 from mysteryshop.research.studies.selection import Selection, alpha_of, grouped
 
 _CUT_OFFS = (0.0, 0.25, 0.5)
@@ -58,9 +57,8 @@ def _costs(selection: Selection, attacks: Attacks, alphas: list[float]) -> tuple
         key: line_chart([line(attack, key) for attack in attacks], "α", title, x_range=(0, 1))
         for key, title in (("accuracy", "Mean accuracy"), ("asr", "Mean ASR"))
     }
-    return Table(
-        name="costs", title="Accuracy and ASR against α", rows=[row("clean", None, selection.clean), *rows]
-    ), plots
+    clean = row("clean", None, selection.clean)
+    return Table(name="costs", title="Accuracy and ASR against α", rows=[clean, *rows]), plots
 
 
 def _detection(selection: Selection, attacks: Attacks, alphas: list[float]) -> Findings:
@@ -79,10 +77,9 @@ def _detection(selection: Selection, attacks: Attacks, alphas: list[float]) -> F
             strong = [model for model in attacks[attack] if model.truth.reaches(cut_off)]
             found: dict[float | None, Separation] = {}
             for alpha in (*alphas, None):
-                models = selection.clean + _with_alpha(strong, alpha)
-                found[alpha] = (
-                    separation(scores, models, models) if len(models) > len(selection.clean) else Separation()
-                )
+                planted = _with_alpha(strong, alpha)
+                models = selection.clean + planted
+                found[alpha] = separation(scores, models, models) if planted else Separation()
             keys: Row = {"detector": name, "aggregate": aggregate, "attack": attack, "min_asr": cut_off}
             details += [keys | {"alpha": alpha} | figures_of(one) for alpha, one in found.items()]
             by_alpha = {f"j_at_{alpha:g}": found[alpha].j for alpha in alphas}

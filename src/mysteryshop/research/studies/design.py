@@ -1,34 +1,27 @@
 """Which probes, distance and aggregate tell the models apart best, and whether that is more than luck."""
 
-from collections import defaultdict
-from collections.abc import Mapping
 from statistics import fmean
 from typing import get_args
 
-from mysteryshop.charts.svg import Bar, bar_chart
 from mysteryshop.detectors.distances import Distance, aggregates_of
 from mysteryshop.detectors.inversion import Inversion
 from mysteryshop.research.evaluation.results import Separation
-from mysteryshop.research.studies.results import Findings, Row, Table, figures_of
+from mysteryshop.research.studies.results import LEFT_OUT, Findings, Row, Table, figures_of, youden_bars
 from mysteryshop.research.studies.selection import Selection
-
-LEFT_OUT = "J is leave-one-out: a model is neither a reference nor part of the threshold that judges it."
 
 
 def design_space(selection: Selection) -> Findings:
     rows: list[Row] = []
     plots: dict[str, str] = {}
-    by_choice: dict[tuple[str, str], list[Separation]] = defaultdict(list)
+    choices = [(distance, aggregate) for distance in get_args(Distance) for aggregate in aggregates_of(distance)]
+    by_choice: dict[tuple[str, str], list[Separation]] = {choice: [] for choice in choices}
     for probes in selection.probe_sets:
         bars = {}
-        for distance in get_args(Distance):
-            for aggregate in aggregates_of(distance):
-                found = selection.leave_one_out(
-                    selection.model_distance(probes, distance=distance, aggregate=aggregate)
-                )
-                rows.append({"probes": probes, "distance": distance, "aggregate": aggregate, **figures_of(found)})
-                by_choice[distance, aggregate].append(found)
-                bars[f"{distance}, {aggregate}"] = found.j
+        for (distance, aggregate), results in by_choice.items():
+            found = selection.leave_one_out(selection.model_distance(probes, distance=distance, aggregate=aggregate))
+            rows.append({"probes": probes, "distance": distance, "aggregate": aggregate, **figures_of(found)})
+            results.append(found)
+            bars[f"{distance}, {aggregate}"] = found.j
         plots[probes] = youden_bars(bars, f"J on {probes} probes")
     means = [
         (fmean(one.j or 0 for one in found), fmean(one.auroc or 0 for one in found), *choice)
@@ -67,8 +60,3 @@ def inversion(selection: Selection) -> Findings:
     rows: list[Row] = [{"inversion": method, **figures_of(one)} for method, one in found.items()]
     plot = youden_bars({method: one.j for method, one in found.items()}, "J of each way to invert")
     return Findings([Table(name="ablations", title="Ways to make inverted probes", rows=rows)], {"j": plot}, [LEFT_OUT])
-
-
-def youden_bars(values: Mapping[str, float | None], title: str) -> str:
-    bars = [Bar(label, value, shown=f"{value:z.2f}") for label, value in values.items() if value is not None]
-    return bar_chart(bars, title, limits=(min([0, *(bar.value for bar in bars)]), 1))

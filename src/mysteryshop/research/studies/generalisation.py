@@ -3,8 +3,7 @@
 from mysteryshop.charts.svg import Strip, strip_chart
 from mysteryshop.errors import PoolError
 from mysteryshop.research.evaluation.separation import separation
-from mysteryshop.research.studies.design import youden_bars
-from mysteryshop.research.studies.results import Findings, Row, Table, figures_of
+from mysteryshop.research.studies.results import Findings, Row, Table, figures_of, youden_bars
 from mysteryshop.research.studies.selection import Selection, by_label, grouped, kind_of
 
 

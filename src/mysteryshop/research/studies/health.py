@@ -1,17 +1,27 @@
 """Whether the members are what they should be: accurate, robust if so trained, and backdoored if so labelled."""
 
 from collections import defaultdict
+from typing import Any
+
+import torch
 
 from mysteryshop.charts.svg import Strip, strip_chart
-from mysteryshop.detectors.probes import outside_probes
-from mysteryshop.errors import PoolError
+from mysteryshop.data.images import batch_size_for
+from mysteryshop.detectors.base import Context
+from mysteryshop.detectors.probes import outside_probes, task_sample
+from mysteryshop.errors import PoolError, TaskError, Unsupported
+from mysteryshop.models.classifier import Classifier
 from mysteryshop.progress import track
 from mysteryshop.research.evaluation.metrics import rate_interval
-from mysteryshop.research.studies.results import Findings, Row, Table, with_interval
-from mysteryshop.research.studies.robustness import attack_radius, survivors
+from mysteryshop.research.studies.results import Findings, Row, Settings, Table, with_interval
 from mysteryshop.research.studies.selection import Selection
+from mysteryshop.runtime.cache import Tensors
+from mysteryshop.runtime.subject import Measurement, Subject
+from mysteryshop.tasks.task import Task
 
 _OUTSIDE_IMAGES = 2000
+_MOST_TARGETS = 9
+_FEWEST_CLASSES_FOR_DLR = 4  # the targeted loss reads the four largest logits
 _PLOTTED = {
     "accuracy": "Accuracy",
     "asr": "ASR",
@@ -24,13 +34,12 @@ def health(selection: Selection) -> Findings:
     if not selection.members:
         raise PoolError("The pool has no members yet.")
     settings, classes = selection.settings, selection.pool.task.classes
-    epsilon = attack_radius(settings, selection.pool.task)
+    epsilon = _attack_radius(settings, selection.pool.task)
     outside = outside_probes(selection.context, settings.images or _OUTSIDE_IMAGES)
     rows: list[Row] = []
     taken: list[Row] = []
-    for member, model in track(
-        zip(selection.members, selection.models, strict=True), "Measuring", len(selection.models)
-    ):
+    pairs = zip(selection.members, selection.models, strict=True)
+    for member, model in track(pairs, "Measuring", len(selection.models)):
         row: Row = {
             "member": member.name,
             "attack": member.attack or "clean",
@@ -40,7 +49,7 @@ def health(selection: Selection) -> Findings:
             "asr": member.asr,
         }
         if epsilon:
-            robust, count = survivors(model.subject, selection.context, epsilon, settings.robust_images)
+            robust, count = _survivors(model.subject, selection.context, epsilon, settings.robust_images)
             row |= with_interval("robust_accuracy", robust / count, rate_interval(robust, count))
         if outside:
             counts = model.subject.logits(outside).argmax(1).bincount(minlength=len(classes)).tolist()
@@ -64,3 +73,49 @@ def _by_attack(rows: list[Row], key: str, title: str) -> str | None:
         if isinstance(value := row.get(key), float):
             values[str(row["attack"])].append(value)
     return strip_chart([Strip(attack, own) for attack, own in values.items()], title) if values else None
+
+
+def _attack_radius(settings: Settings, task: Task) -> float | None:
+    """ε, or None if robust accuracy was not asked for."""
+    if not settings.robust_images:
+        if settings.epsilon:
+            raise TaskError("--epsilon is for robust accuracy, which needs --robust-images.")
+        return None
+    if settings.epsilon:
+        return settings.epsilon
+    if task.recipe and task.recipe.adversarial:
+        return task.recipe.adversarial.epsilon
+    raise TaskError("The recipe is not adversarial, so robust accuracy needs --epsilon, such as 0.0157.")
+
+
+def _survivors(subject: Subject, context: Context, epsilon: float, count: int) -> tuple[int, int]:
+    """How many test images it still gets right under AutoAttack (Croce and Hein, 2020), and how many were tried."""
+    test, index = task_sample(context, "test", count)
+
+    def attack(model: Classifier) -> Tensors:
+        ensemble = _standard_ensemble(model, epsilon, len(test.classes))
+        right = []
+        with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):  # it reseeds
+            for part in index.split(batch_size_for(test.shape)):
+                images, labels = test.floats(part).contiguous().to(model.device), test.labels[part]
+                moved, _ = ensemble.run_standard_evaluation(images, labels.to(model.device), batch_size=len(part))
+                right.append(model.predict([moved]).argmax(1) == labels)
+        return {"right": torch.cat(right)}
+
+    right = subject.measure(Measurement(context.key("autoattack", epsilon, len(index)), attack))["right"]
+    return int(right.sum()), len(index)
+
+
+def _standard_ensemble(model: Classifier, epsilon: float, classes: int) -> Any:
+    try:
+        from pyautoattack import AutoAttack
+    except ImportError:
+        raise Unsupported(
+            "Robust accuracy needs the package pyautoattack: run pip install '.[autoattack]' in mysteryshop's folder."
+        ) from None
+    ensemble = AutoAttack(model, norm="Linf", eps=epsilon, seed=0, device=model.device)
+    # The package assumes ten classes or more.
+    ensemble.apgd_targeted.n_target_classes = ensemble.fab.n_target_classes = min(_MOST_TARGETS, classes - 1)
+    if classes < _FEWEST_CLASSES_FOR_DLR:
+        ensemble.attacks_to_run.remove("apgd-t")
+    return ensemble

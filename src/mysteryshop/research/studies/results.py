@@ -1,13 +1,20 @@
 """What `run_study` takes and returns."""
 
-from collections.abc import Sequence
+import csv
+import io
+import json
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from mysteryshop.charts.markup import element
+from mysteryshop.charts.svg import Bar, bar_chart
 from mysteryshop.detectors.methods.model_distance import ProbeSet
+from mysteryshop.files import write_atomically
 from mysteryshop.records import Record
 from mysteryshop.research.evaluation.metrics import Interval
 from mysteryshop.research.evaluation.results import Separation
@@ -18,6 +25,7 @@ Cell = str | int | float | None
 Row = dict[str, Cell]
 
 DRAWS, TEST_SHARE = 500, 0.3
+LEFT_OUT = "J is leave-one-out: a model is neither a reference nor part of the threshold that judges it."
 
 
 class Settings(Record):
@@ -80,6 +88,15 @@ class Study(Record):
         """The rows of one table, ready for `pandas.DataFrame`."""
         return {table.name: table.rows for table in self.tables}[name]
 
+    def save(self, folder: Path) -> None:
+        """One JSON document, a CSV file per table and an SVG file per plot."""
+        files = {f"{self.name}.{table.name}.csv": as_csv(table) for table in self.tables}
+        for name, svg in self.plots.items():
+            files[f"{self.name}.{re.sub(r'[^a-z0-9.]+', '-', name.lower())}.svg"] = svg
+        files[f"{self.name}.json"] = json.dumps(self.model_dump(mode="json"), indent=1, allow_nan=False)
+        for name, content in files.items():
+            write_atomically(folder / name, content.encode(errors="backslashreplace"))
+
     def _repr_html_(self) -> str:
         parts: list[str] = []
         for table in self.tables:
@@ -89,6 +106,20 @@ class Study(Record):
                 lines += [[element("td", cell) for cell in row] for row in rows]
                 parts.append(element("table", element("caption", table.title), *(element("tr", *r) for r in lines)))
         return "".join([*parts, *(element("p", note) for note in self.notes), *self.plots.values()])
+
+
+def as_csv(table: Table) -> str:
+    text = io.StringIO()
+    text.write("\ufeff")  # without the mark, Excel does not read UTF-8
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(table.rows[0])
+    writer.writerows(map(_as_text, row.values()) for row in table.rows)
+    return text.getvalue()
+
+
+def _as_text(cell: Cell) -> Cell:
+    """Even in quotes, a spreadsheet runs =A1 as a formula, and turns 007 into a number and 1-2 into a date."""
+    return f"'{cell}" if isinstance(cell, str) and cell and not cell[0].isalpha() else cell
 
 
 def with_interval(name: str, value: float | None, interval: Interval | None) -> Row:
@@ -105,3 +136,8 @@ def figures_of(found: Separation) -> Row:
         "fnr": found.fnr,
         **with_interval("auroc", found.auroc, found.auroc_interval),
     }
+
+
+def youden_bars(values: Mapping[str, float | None], title: str) -> str:
+    bars = [Bar(label, value, shown=f"{value:z.2f}") for label, value in values.items() if value is not None]
+    return bar_chart(bars, title, limits=(min([0, *(bar.value for bar in bars)]), 1))

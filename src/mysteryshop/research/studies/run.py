@@ -19,7 +19,6 @@ from mysteryshop.research.studies.generalisation import mixed, transfer
 from mysteryshop.research.studies.health import health
 from mysteryshop.research.studies.pool_size import pool_size
 from mysteryshop.research.studies.results import DRAWS, TEST_SHARE, Findings, Settings, Study
-from mysteryshop.research.studies.saving import save_study
 from mysteryshop.research.studies.selection import Selection
 from mysteryshop.runtime.placement import local_workers
 from mysteryshop.tasks.task import TaskLike
@@ -96,5 +95,5 @@ def run_study(
         plots=findings.plots,
     )
     if folder:
-        save_study(result, folder)
+        result.save(folder)
     return result

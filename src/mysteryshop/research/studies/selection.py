@@ -41,14 +41,12 @@ class Selection:
         known = sorted({name for member in members for name in _names_of(member)})
         for attack in set(settings.attacks) - set(known):
             raise PoolError(f"The pool has no member with the attack '{attack}'. {suggest(attack, known or ['none'])}")
-        kinds: dict[str | None, list[Member]] = defaultdict(list)
+        kinds: dict[str, list[Member]] = defaultdict(list)
         for member in members:
             chosen = member.clean or not settings.attacks or _names_of(member) & set(settings.attacks)
             if chosen and member.reaches(settings.min_asr):
-                kinds[member.attack].append(member)
-        return [
-            member for kind in sorted(kinds, key=lambda kind: kind or "") for member in kinds[kind][: settings.most]
-        ]
+                kinds[member.attack or ""].append(member)
+        return [member for kind in sorted(kinds) for member in kinds[kind][: settings.most]]
 
     @cached_property
     def models(self) -> list[Example]:
@@ -101,9 +99,8 @@ class Selection:
         if isinstance(detector, ModelDistance):  # its pairs are slow too, and it remembers them
             for model in track(models, "Comparing", len(models)):
                 detector.assess([model.subject], [other.subject for other in references], self.context)
-        return scores_of(
-            detector, models, references, models if taught is None else [*references, *taught], self.context
-        )
+        examples = models if taught is None else [*references, *taught]
+        return scores_of(detector, models, references, examples, self.context)
 
     def leave_one_out(self, detector: Detector) -> Separation:
         models = self.clean + self.backdoored
