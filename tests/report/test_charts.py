@@ -2,8 +2,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from mysteryshop.charts.axes import axis_for
-from mysteryshop.charts.svg import Bar, Series, Strip, bar_chart, line_chart, strip_chart
+from mysteryshop.charts.svg import Bar, Series, Strip, axis_for, bar_chart, line_chart, strip_chart
 
 HOSTILE = '</text><script>"&\x00\u202e'
 

@@ -17,8 +17,3 @@ def element(name: str, *children: object, **attributes: object) -> Markup:
     given = {key.replace("_", "-"): value for key, value in attributes.items() if value is not None}
     written = "".join(f' {key}="{text(round(v, 2) if isinstance(v, float) else v)}"' for key, v in given.items())
     return Markup(f"<{name}{written}>{''.join(map(text, children))}</{name}>")
-
-
-def shortened(name: str, most: int) -> str:
-    """Cut in the middle, since names of files and settings often differ only at the end."""
-    return name if len(name) <= most else f"{name[: most // 2]}…{name[-((most - 1) // 2) :]}"

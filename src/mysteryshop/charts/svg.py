@@ -4,21 +4,24 @@ Across, positions are percentages, and down, they are pixels. A chart therefore 
 keeps its size. Every label is escaped, and every value must be finite.
 """
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from markupsafe import Markup
 
-from mysteryshop.charts.axes import Axis, Range, axis_for
-from mysteryshop.charts.markup import element, shortened
+from mysteryshop.charts.markup import element
+
+Range = tuple[float, float]
 
 INK, GREY, BLUE, RED, AMBER = "#1c2430", "#7b8594", "#1f63a8", "#b3261e", "#a86400"
 _FAINT, _MUTED = "#e2e5ea", "#545e6c"
 _COLOURS = (BLUE, "#d55e00", "#00875f", "#b0508a", INK, "#c79000", "#3fa0d8", GREY)
 _DASHES = (None, "7 3", "2 3")  # so that lines stay apart in grey print
 _WIDTH, _LINE, _PLOT_HEIGHT = 680, 19, 220
+_STEPS = 5
 _LONGEST_LABEL = 44  # letters that fit across a phone
 _SWARM_COLUMNS, _SWARM_DEPTH, _SWARM_STEP = 50, 4, 6
 
@@ -27,7 +30,6 @@ _SWARM_COLUMNS, _SWARM_DEPTH, _SWARM_STEP = 50, 4, 6
 class Series:
     label: str
     points: Sequence[tuple[float, float]]
-    colour: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,39 @@ class Bar:
     value: float
     colour: str = BLUE
     shown: str | None = None  # in place of the plain number
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Where a value lies along it, and which round numbers label it."""
+
+    low: float
+    high: float
+    ticks: dict[float, str]
+    log: bool = False
+
+    def share(self, value: float) -> float:
+        """From 0 at the low end to 1 at the high end."""
+        low, high, value = (math.log(number) if self.log else number for number in (self.low, self.high, value))
+        return min(1.0, max(0.0, (value - low) / (high - low)))
+
+
+def axis_for(values: Iterable[float], limits: Range | None = None, *, log: bool = False) -> Axis:
+    """An axis that spans `limits`, or else the round numbers either side of `values`."""
+    values = list(limits or values) or [1.0]
+    low, high = min(values), max(values)
+    if log:
+        first = math.floor(math.log10(low))
+        last = max(first + 1, math.ceil(math.log10(high)))
+        powers = [10.0**power for power in range(first, last + 1, math.ceil((last - first) / _STEPS))]
+        return Axis(10.0**first, 10.0**last, {power: f"{power:g}" for power in powers}, log=True)
+    if math.isclose(low, high, rel_tol=1e-4):  # closer than their labels could show
+        high += abs(high) / 10 or 1
+    unit = 10.0 ** math.floor(math.log10((high - low) / _STEPS))
+    step = next(unit * times for times in (1, 2, 5, 10) if (high - low) / (unit * times) <= _STEPS + 1e-9)
+    ticks = [step * place for place in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
+    low, high = (low, high) if limits else (ticks[0], ticks[-1])
+    return Axis(low, high, {tick: f"{tick:g}" for tick in ticks if low - step / 1e6 <= tick <= high + step / 1e6})
 
 
 @dataclass(frozen=True)
@@ -63,11 +98,10 @@ def line_chart(
     x_range: Range | None = None,
     y_range: Range | None = None,
     log_x: bool = False,
-    joined: bool = True,
     dots: bool = True,
     diagonal: bool = False,
 ) -> Markup:
-    """Without `joined` it is a scatter plot. `diagonal` draws a dashed line from corner to corner."""
+    """`diagonal` draws a dashed line from corner to corner."""
     points = [point for one in series for point in one.points]
     x = _Across(axis_for((point[0] for point in points), x_range, log=log_x), left=13)
     heights, top = axis_for((point[1] for point in points), y_range), _LINE + 10
@@ -84,14 +118,13 @@ def line_chart(
         parts.append(_line(x(x.axis.low), bottom, x(x.axis.high), top, GREY, dashes="4 4"))
     height = bottom + 2 * _LINE + 6
     for place, one in enumerate(series):
-        colour, dashes = one.colour or _COLOURS[place % len(_COLOURS)], _DASHES[place % len(_DASHES)]
+        colour, dashes = _COLOURS[place % len(_COLOURS)], _DASHES[place % len(_DASHES)]
         spots = [(x(across), y(up)) for across, up in one.points]
-        parts += [_line(*start, *end, colour, 2, dashes) for start, end in pairwise(spots if joined else ())]
+        parts += [_line(*start, *end, colour, 2, dashes) for start, end in pairwise(spots)]
         parts += [_dot(*spot, colour, 3) for spot in spots if dots]
         if one.label:
             height += _LINE
-            key = _line(0, height - 10, 22, height - 10, colour, 2, dashes) if joined else _dot(11, height - 10, colour)
-            parts += [key, _label(one.label, 28, height - 6)]
+            parts += [_line(0, height - 10, 22, height - 10, colour, 2, dashes), _label(one.label, 28, height - 6)]
     return _svg(parts, height, f"{y_label} against {x_label}")
 
 
@@ -156,8 +189,10 @@ def _scale(x: _Across, label: str, top: float, bottom: float) -> Iterator[Markup
 def _label(
     words: str, x: float | str, y: float, anchor: str | None = None, most: int = _LONGEST_LABEL, **style: object
 ) -> Markup:
-    whole = [element("title", words)] if len(words) > most else []
-    return element("text", *whole, shortened(words, most), x=x, y=y, text_anchor=anchor, **style)
+    content = [words]
+    if len(words) > most:  # cut in the middle, since names of files and settings often differ only at the end
+        content = [element("title", words), f"{words[: most // 2]}…{words[-((most - 1) // 2) :]}"]
+    return element("text", *content, x=x, y=y, text_anchor=anchor, **style)
 
 
 def _line(
@@ -166,7 +201,7 @@ def _line(
     return element("line", x1=x1, y1=y1, x2=x2, y2=y2, stroke=colour, stroke_width=width, stroke_dasharray=dashes)
 
 
-def _dot(x: float | str, y: float, colour: str, radius: float = 4) -> Markup:
+def _dot(x: float | str, y: float, colour: str, radius: float) -> Markup:
     return element("circle", cx=x, cy=y, r=radius, fill=colour, fill_opacity=0.85)
 
 
