@@ -66,7 +66,7 @@ def evaluate(
         detectors=[_figures(RankTest(bind(one, pool, wanted, crew), alpha), outsiders, min_asr) for one in chosen],
         pool=PoolUsed(path=str(pool.path), fingerprint=pool.fingerprint, references=len(pool.references)),
         protocol="leave-one-out" if test is None else "test-set",
-        alpha=pool.manifest.alpha,
+        alpha=alpha,
         min_asr=min_asr,
         test=None if test is None else shown_path(test),
         inputs=Inputs.of(pool.task, weights, crew.device),
@@ -81,9 +81,8 @@ def _read_examples(labels: Path, pool: Pool, weights: str | None, device: torch.
     for row, truth, digest, _ in read_labelled(read_labels(labels), pool.task, weights):
         if digest in pool.by_digest:
             raise DataError(f"{row.path} is a member of the pool. Test on other models, or leave out --test.")
-        examples.append(
-            Example(Subject(digest, partial(tensors_in, row.path), pool.task, device), truth, str(row.path))
-        )
+        subject = Subject(digest, partial(tensors_in, row.path), pool.task, device)
+        examples.append(Example(subject, truth, str(row.path)))
     return examples
 
 

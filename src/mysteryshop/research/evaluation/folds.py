@@ -1,7 +1,7 @@
 """Cross-fitting: each labelled model is scored by a learner that saw neither it nor any relative."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, pstdev
 
@@ -15,18 +15,10 @@ from mysteryshop.progress import track
 FOLDS = 5
 
 
-def cross_fitted(learner: Detector, examples: Sequence[Example], context: Context) -> list[Evidence]:
-    """Evidence on each example, in order."""
-    evidence: dict[Example, Evidence] = {}
-    for held_out, fitted in fold_fits(learner, examples, context):
-        evidence.update(zip(held_out, fitted(subjects_of(held_out), []), strict=True))
-    return [evidence[example] for example in examples]
-
-
-def fold_fits(
-    learner: Detector, examples: Sequence[Example], context: Context
-) -> Iterator[tuple[list[Example], Assess]]:
-    """Each fold, and the learner fitted on the other folds."""
+def cross_fitted(
+    learner: Detector, examples: Sequence[Example], context: Context, models: Sequence[Example] | None = None
+) -> list[Evidence]:
+    """Evidence on each of `models`, by default the examples. One that is related to none gets a fit on them all."""
     folds = split_into_folds(examples, context) or [[]]
     rests = [[example for example in examples if example not in fold] for fold in map(set, folds)]
     try:
@@ -38,8 +30,17 @@ def fold_fits(
             f"With one of {FOLDS} folds left out, {error} Cross-fitting takes at least {each} of each kind, and more "
             "if they share families."
         ) from None
+    evidence: dict[Example, Evidence] = {}
+
+    def score(held_out: list[Example], taught: Sequence[Example]) -> None:
+        evidence.update(zip(held_out, scaled_fit(learner, taught, context)(subjects_of(held_out), []), strict=True))
+
     for fold, rest in track(zip(folds, rests, strict=True), f"Fitting {learner.name}", len(folds)):
-        yield fold, scaled_fit(learner, rest, context)
+        kin = families(fold)
+        score(fold if models is None else [model for model in models if model.family in kin], rest)
+    if strangers := [model for model in models or () if model not in evidence]:
+        score(strangers, examples)
+    return [evidence[model] for model in models or examples]
 
 
 def split_into_folds(examples: Sequence[Example], context: Context) -> list[list[Example]]:

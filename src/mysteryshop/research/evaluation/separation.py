@@ -1,14 +1,14 @@
 """The paper's protocol: how well a detector's score and Youden's threshold tell clean from backdoored models."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from statistics import fmean
 from typing import NamedTuple
 
-from mysteryshop.detectors.base import Assess, Context, Detector, Evidence
+from mysteryshop.detectors.base import Context, Detector, Evidence
 from mysteryshop.detectors.examples import Example, Truth, subjects_of
 from mysteryshop.research.evaluation import metrics
-from mysteryshop.research.evaluation.folds import fold_fits, scaled_fit
+from mysteryshop.research.evaluation.folds import cross_fitted
 from mysteryshop.research.evaluation.results import Separation
 from mysteryshop.verdicts.youden import youden_threshold
 
@@ -47,25 +47,21 @@ class Scores:
     def mistakes(self, tested: Sequence[Example], fitted_on: Sequence[Example]) -> Mistakes | None:
         """Each model is judged by a threshold that it had no part in. None if the others cannot give one."""
         involved = {model.family for model in (*fitted_on, *self._references)}
-        thresholds: dict[Example | None, float | None] = {}
+        threshold_without = cache(partial(self._threshold, fitted_on=fitted_on))
         wrong = []
         for model in tested:
-            held_out = model if model.family in involved else None
-            if held_out not in thresholds:
-                thresholds[held_out] = self._threshold(held_out, fitted_on)
-            if (threshold := thresholds[held_out]) is None:
+            threshold = threshold_without(model if model.family in involved else None)
+            if threshold is None:
                 return None
-            if (self.evidence(model).score > threshold) != model.truth.backdoored:
+            if (self.evidence(model).score > threshold) != model.backdoored:
                 wrong.append(model)
-        missed, backdoored = (sum(model.truth.backdoored for model in models) for models in (wrong, tested))
+        missed, backdoored = (sum(model.backdoored for model in models) for models in (wrong, tested))
         return Mistakes(len(wrong) - missed, len(tested) - backdoored, missed, backdoored)
 
     def _threshold(self, held_out: Example | None, fitted_on: Sequence[Example]) -> float | None:
         scores = self.without(held_out)
         others = [model for model in fitted_on if held_out is None or self._apart(model, held_out)]
-        clean, backdoored = (
-            [scores[model].score for model in others if model.truth.backdoored == kind] for kind in (False, True)
-        )
+        clean, backdoored = ([scores[one].score for one in others if one.backdoored == kind] for kind in (False, True))
         return youden_threshold(clean, backdoored) if clean and backdoored else None
 
     def _apart(self, model: Example, held_out: Example) -> bool:
@@ -79,18 +75,7 @@ class LearnedScores(Scores):
         self, learner: Detector, models: Sequence[Example], examples: Sequence[Example], context: Context
     ) -> None:
         super().__init__(learner, models, [], context)
-        self._evidence: dict[Example, Evidence] = {}
-        for held_out, fitted in fold_fits(learner, examples, context):
-            families = {example.family for example in held_out}
-            self._score([model for model in models if model.family in families], fitted)
-        if strangers := [model for model in models if model not in self._evidence]:
-            self._score(strangers, scaled_fit(learner, examples, context))
-
-    def without(self, held_out: Example | None) -> dict[Example, Evidence]:
-        return self._evidence
-
-    def _score(self, models: Sequence[Example], fitted: Assess) -> None:
-        self._evidence.update(zip(models, fitted(subjects_of(models), []), strict=True))
+        self._without[None] = dict(zip(models, cross_fitted(learner, examples, context, models), strict=True))
 
     def _apart(self, model: Example, held_out: Example) -> bool:
         return model.family != held_out.family
@@ -141,14 +126,10 @@ def _errors(mistakes: Mistakes) -> dict[str, object]:
 
 def _targets(found: Sequence[tuple[Truth, Evidence]]) -> dict[str, object]:
     figures: dict[str, object] = {}
-    if any(evidence.target_class is not None for _, evidence in found):
-        right = [
-            evidence.target_class == truth.target_class for truth, evidence in found if truth.target_class is not None
-        ]
+    if any(one.target_class is not None for _, one in found):
+        right = [one.target_class == truth.target_class for truth, one in found if truth.target_class is not None]
         figures |= _rate("target_accuracy", sum(right), len(right))
-    if any(evidence.trigger_box for _, evidence in found):
-        ious = [
-            metrics.box_iou(evidence.trigger_box, truth.trigger_box) for truth, evidence in found if truth.trigger_box
-        ]
+    if any(one.trigger_box for _, one in found):
+        ious = [metrics.box_iou(one.trigger_box, truth.trigger_box) for truth, one in found if truth.trigger_box]
         figures["iou"] = fmean(ious) if ious else None
     return figures
