@@ -11,7 +11,7 @@ from mysteryshop import DETECTORS, load_task, make_challenge
 from mysteryshop.detectors.base import Evidence
 from mysteryshop.detectors.standalone import Standalone
 from mysteryshop.models.checkpoints import weights_digest
-from mysteryshop.research.challenge.answers import read_answers
+from mysteryshop.research.challenge.score import read_answers
 from mysteryshop.runtime.workers import Elsewhere
 
 NETWORK = """\

@@ -14,9 +14,9 @@ import torch
 from mysteryshop import evade, open_pool, write_specifications
 from mysteryshop.detectors.examples import Example
 from mysteryshop.research.challenge import evasion
-from mysteryshop.research.challenge.clean import clean_networks
 from mysteryshop.research.challenge.evasion import detectability
 from mysteryshop.research.challenge.layout import open_subject
+from mysteryshop.research.challenge.sources import clean_networks
 from mysteryshop.research.challenge.submissions import unpacked_trojans
 from mysteryshop.runtime.cache import Cache
 

@@ -10,7 +10,7 @@ from mysteryshop import open_pool
 from mysteryshop.models.architectures import build_network
 from mysteryshop.models.checkpoints import weights_digest
 from mysteryshop.pools.members import read_members
-from mysteryshop.research.challenge.answers import read_answers
+from mysteryshop.research.challenge.score import read_answers
 from mysteryshop.research.challenge.specifications import read_specification
 from mysteryshop.tasks.file import read_task_file
 

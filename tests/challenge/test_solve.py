@@ -9,7 +9,7 @@ import torch
 from mysteryshop import solve_challenge
 from mysteryshop.detectors.triggers.scanner import Finding, Scanner
 from mysteryshop.detectors.triggers.stamps import Stamps
-from mysteryshop.research.challenge.fusion import fit_fusion
+from mysteryshop.research.challenge.evidence import fit_fusion
 from mysteryshop.runtime.subject import Subject
 
 SMALL_VIT = """\

@@ -19,7 +19,7 @@ from mysteryshop.backdoors.groups import Groups
 from mysteryshop.backdoors.patches import TriggerAttack
 from mysteryshop.errors import DataError, TaskError
 from mysteryshop.files import PARTIAL_SUFFIX, PathLike, digest_of, seed_from
-from mysteryshop.hardware import Device, choose_device
+from mysteryshop.hardware import Device
 from mysteryshop.models.checkpoints import plain_tensors, read_checkpoint
 from mysteryshop.pools.build import seeded_training
 from mysteryshop.pools.members import accuracy_of
@@ -27,9 +27,9 @@ from mysteryshop.pools.pool import PoolLike
 from mysteryshop.progress import track
 from mysteryshop.records import Record
 from mysteryshop.research.challenge.archives import write_zip
-from mysteryshop.research.challenge.clean import clean_networks
 from mysteryshop.research.challenge.layout import INFO, MODEL, Info, numbered, read_info, write_network
 from mysteryshop.research.challenge.plan import EVASIVE, trigger_attacks
+from mysteryshop.research.challenge.sources import clean_networks
 from mysteryshop.research.challenge.specifications import Specification, kind_of, read_specifications
 from mysteryshop.runtime.cache import Cache
 from mysteryshop.runtime.placement import local_workers
@@ -85,12 +85,12 @@ def evade(
 
     Each attack serves the specifications of its kind of trigger. With too few parents, neighbours share one.
     """
-    task, device, folder = load_task(task), choose_device(device), Path(out).expanduser().resolve()
+    task, folder = load_task(task), Path(out).expanduser().resolve()
     task.training()
     crew = local_workers(workers, device)
     wanted = read_specifications(specifications, task)
     by_kind = _by_kind(trigger_attacks(attacks or EVASIVE), task)
-    starts = [network.subject for network in clean_networks(parents, task, device, Cache())] if parents else []
+    starts = [network.subject for network in clean_networks(parents, task, crew.device, Cache())] if parents else []
 
     def job(number: int, specification: Specification) -> _Job:
         if specification.kind not in by_kind:
@@ -101,7 +101,7 @@ def evade(
         if "opacity" in type(attack).model_fields.keys() - attack.model_fields_set:
             attack = attack.model_copy(update={"opacity": specification.opacity})  # of the wrong triggers it ignores
         parent = starts[number * min(len(starts), len(wanted)) // len(wanted)] if attack.fine_tunes else None
-        run = Run(task, seed_from(seed, "evade", number), device, Groups(task, seed), number)
+        run = Run(task, seed_from(seed, "evade", number), crew.device, Groups(task, seed), number)
         return _Job(folder / numbered(number, len(wanted)), attack, specification, parent, run)
 
     jobs = [job(*pair) for pair in enumerate(wanted)]

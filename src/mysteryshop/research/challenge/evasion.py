@@ -17,17 +17,17 @@ from mysteryshop.detectors.examples import Example, Truth, named, subjects_of
 from mysteryshop.detectors.methods.mntd import Mntd
 from mysteryshop.errors import DataError, ModelError, PoolError, TaskError
 from mysteryshop.files import PathLike, seed_from
-from mysteryshop.hardware import Device, choose_device
+from mysteryshop.hardware import Device
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.pools.integrity import check_pool
 from mysteryshop.pools.kinship import near_in_weights
 from mysteryshop.pools.pool import PoolLike, open_pool
 from mysteryshop.progress import track
 from mysteryshop.records import Record
-from mysteryshop.research.challenge.clean import clean_networks
 from mysteryshop.research.challenge.layout import INFO, MODEL, cache_for, numbered, open_subject, read_info
 from mysteryshop.research.challenge.plan import trigger_attacks
 from mysteryshop.research.challenge.score import Figure, mean_figure
+from mysteryshop.research.challenge.sources import clean_networks
 from mysteryshop.research.challenge.specifications import PATCH_OPACITY, Specification, read_specifications
 from mysteryshop.research.challenge.submissions import unpacked_trojans
 from mysteryshop.research.evaluation.folds import cross_fitted
@@ -79,26 +79,20 @@ def score_evasion(
     device: Device = None,
 ) -> Evasion:
     """Score a zip or folder of trojans, one per specification, against clean networks that are not their parents."""
-    task, device = load_task(task), choose_device(device)
-    context, crew = Context(task, seed), local_workers(workers, device)
+    task, crew = load_task(task), local_workers(workers, device)
     wanted, kept = read_specifications(specifications, task), cache_for(cache, task, crew)
-    references = clean_networks(clean, task, device, kept)
+    references = clean_networks(clean, task, crew.device, kept)
     names = [numbered(number, len(wanted)) for number in range(len(wanted))]
     with unpacked_trojans(Path(submission).expanduser(), names, task) as folder:
-        trojans = [
-            Example(
-                open_subject(folder / name / MODEL, task, device, kept),
-                Truth(
-                    backdoored=True, parent=read_info(folder / name).parent if (folder / name / INFO).exists() else None
-                ),
-                f"{submission}/{name}",
-            )
-            for name in track(names, "Reading", len(names))
-        ]
+        trojans = []
+        for name in track(names, "Reading", len(names)):
+            subject = open_subject(folder / name / MODEL, task, crew.device, kept)
+            parent = read_info(folder / name).parent if (folder / name / INFO).exists() else None
+            trojans.append(Example(subject, Truth(backdoored=True, parent=parent), f"{submission}/{name}"))
         examples = _in_families(trojans, references, repeats)
         measured = crew.run(_success_rate, enumerate(zip(trojans, wanted, strict=True)), len(trojans))
         rates = [rate for _, rate in sorted(track(measured, "Attack success", len(trojans)))]
-        return _score(examples, rates, context, repeats, crew)
+        return _score(examples, rates, Context(task, seed), repeats, crew)
 
 
 def score_pool_evasion(
@@ -123,11 +117,9 @@ def score_pool_evasion(
     if len(rates) < len(planted):
         raise PoolError("The ASR of some of the pool's trojans is not known. Import them with an 'asr' column.")
     cache = pool.cache(crew)
-    trojans, references = (
-        [pool.example(one, crew.device, cache) for one in kind] for kind in (planted, pool.references)
-    )
-    examples = _in_families(trojans, references, repeats)
-    return _score(examples, rates, pool.context(), repeats, crew)
+    trojans = [pool.example(member, crew.device, cache) for member in planted]
+    references = [pool.example(member, crew.device, cache) for member in pool.references]
+    return _score(_in_families(trojans, references, repeats), rates, pool.context(), repeats, crew)
 
 
 def _in_families(trojans: list[Example], clean: list[Example], repeats: int) -> list[Example]:

@@ -80,10 +80,8 @@ def cache_for(folder: PathLike | None, task: Task, workers: Workers, *detectors:
     path.mkdir(parents=True, exist_ok=True)
     if not os.access(path, os.W_OK):
         raise DataError(f"Cannot write to {path}. Choose another folder with --cache.")
-    return Cache(
-        path,
-        [task.identity, workers.arithmetic, [detector.plug_in_code for detector in detectors if detector.plug_in_code]],
-    )
+    plug_ins = [detector.plug_in_code for detector in detectors if detector.plug_in_code]
+    return Cache(path, [task.identity, workers.arithmetic, plug_ins])
 
 
 def open_subject(path: Path, task: Task, device: torch.device, cache: Cache) -> Subject:

@@ -2,22 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 from mysteryshop.backdoors.base import Attack
-from mysteryshop.errors import DataError
+from mysteryshop.errors import DataError, TaskError
 from mysteryshop.files import PathLike, digest_of, seed_from, write_atomically
 from mysteryshop.hardware import Device
-from mysteryshop.pools.members import Member, read_members, read_trigger, read_weights
+from mysteryshop.pools.members import Member, read_trigger, read_weights
 from mysteryshop.pools.pool import Pool
 from mysteryshop.progress import track as progress
 from mysteryshop.records import Record
-from mysteryshop.research.challenge import Split, Track
-from mysteryshop.research.challenge.answers import Answer, Answers, read_answers
+from mysteryshop.research.challenge import Split, Track, check_track
 from mysteryshop.research.challenge.layout import INFO, numbered, write_network
-from mysteryshop.research.challenge.plan import EVASIVE, Plan, checked_plan, trigger_attacks
+from mysteryshop.research.challenge.plan import EVASIVE, Plan, trigger_attacks
+from mysteryshop.research.challenge.score import Answer, Answers, read_answers
 from mysteryshop.research.challenge.sources import Sources, open_sources
 from mysteryshop.research.challenge.specifications import Specification
 from mysteryshop.research.challenge.splits import assign_splits, train_for
@@ -39,13 +39,6 @@ class Challenge(Record):
     answers: str
     pools: dict[str, str]
     parts: list[Part]
-
-
-@dataclass(frozen=True)
-class _Entry:
-    source: str
-    pool: Pool
-    member: Member
 
 
 def make_challenge(
@@ -71,11 +64,12 @@ def make_challenge(
     The counts are of trojans, per source and track; detection and the final round get as many clean networks again.
     """
     counts: dict[Split, int] = {"test": test, "val": val, "train": train}
-    plan = checked_plan(tracks, counts, final, trigger_attacks(attacks), trigger_attacks(final_attacks), min_asr)
+    chosen = _checked_tracks(tracks, counts, final, bool(final_attacks))
+    plan = Plan(chosen, counts, final, trigger_attacks(attacks), trigger_attacks(final_attacks), min_asr)
     folder = Path(out).expanduser().resolve()
     answers_file, pools_folder = _beside(folder, answers, "answers.json"), _beside(folder, pools, "pools")
     opened = open_sources(sources)
-    labels = [[attack.label for attack in chosen] for chosen in (plan.attacks, plan.final_attacks)]
+    labels = [[attack.label for attack in listed] for listed in (plan.attacks, plan.final_attacks)]
     request = digest_of(list(opened), sorted(plan.tracks), counts, final, labels, min_asr)
     earlier = read_answers(answers_file) if answers_file.exists() else None
     if folder.is_file() or (not earlier and any(folder.glob("*"))):
@@ -85,35 +79,44 @@ def make_challenge(
             f"{answers_file} was made with other options. Choose a new folder; --pools reuses the networks."
         )
 
-    entries: dict[str, list[_Entry]] = defaultdict(list)
+    placed: dict[str, list[tuple[str, Member]]] = defaultdict(list)
     used: dict[str, Pool] = {}
     for source, given in opened.items():
-        own = plan if source == "MNIST" or "MNIST" not in opened else _without_final_round(plan)
+        own = plan
+        if source != "MNIST" and "MNIST" in opened:  # the final round is then MNIST's alone
+            own = replace(plan, tracks=plan.tracks - {"final-round"}, final=0, final_attacks=[])
         if isinstance(given, Task):
             own = replace(own, attacks=own.attacks or trigger_attacks(EVASIVE))
             own_seed = None if seed is None else seed_from(seed, source)
             given = train_for(source, given, pools_folder / source, own, own_seed, workers, device)
         used[source] = given
         for place, members in assign_splits(source, given, own):
-            entries[place] += [_Entry(source, given, member) for member in members]
-    for place, listed in entries.items():
-        listed.sort(key=lambda entry: entry.pool.seed("order", place, entry.member.digest))
+            placed[place] += [(source, member) for member in members]
 
-    truth = Answers(order=request, folders={place: _answers(listed) for place, listed in entries.items()})
+    truth = Answers(order=request, folders={place: _answers(place, placed[place], used) for place in placed})
     if earlier and earlier != truth:
         raise DataError(f"The pools have changed since {answers_file} was made. Choose a new folder.")
     write_atomically(answers_file, truth.model_dump_json(indent=1))
-    _write(folder, entries, truth)
+    _write(folder, truth, used)
     return Challenge(
         path=str(folder),
         answers=str(answers_file),
         pools={source: str(pool.path) for source, pool in used.items()},
-        parts=list(_parts(entries)),
+        parts=list(_parts(placed)),
     )
 
 
-def _without_final_round(plan: Plan) -> Plan:
-    return replace(plan, tracks=plan.tracks - {"final-round"}, final=0, final_attacks=[])
+def _checked_tracks(tracks: Sequence[Track], counts: dict[Split, int], final: int, final_attack: bool) -> set[Track]:
+    for track in tracks:
+        check_track(track)
+    chosen: set[Track] = set(tracks or ("detection", "target-label", "trigger-synthesis"))
+    if min(final, *counts.values()) < 0 or not any((final, *counts.values())):
+        raise TaskError("Ask for at least one network, and no negative count.")
+    if final or final_attack or "final-round" in chosen:
+        if not (final and final_attack):
+            raise TaskError("The final round needs both a count (--final) and an attack (--final-attack).")
+        chosen.add("final-round")
+    return chosen
 
 
 def _beside(folder: Path, given: PathLike | None, ending: str) -> Path:
@@ -123,52 +126,44 @@ def _beside(folder: Path, given: PathLike | None, ending: str) -> Path:
     return path
 
 
-def _answers(entries: list[_Entry]) -> list[Answer]:
-    pools = {entry.source: entry.pool for entry in entries}
-    parents = {
-        (source, parent.name): parent.digest
-        for source, pool in pools.items()
-        for parent in read_members(pool.parents_folder)
-    }
+def _answers(place: str, placed: list[tuple[str, Member]], pools: dict[str, Pool]) -> list[Answer]:
+    """In an order that the pools' secrets decide."""
+    shuffled = sorted(placed, key=lambda pair: pools[pair[0]].seed("order", place, pair[1].digest))
+    parents = {(source, parent.name): parent.digest for source, pool in pools.items() for parent in pool.parents}
     return [
         Answer(
-            name=numbered(number, len(entries)),
-            source=entry.source,
-            size=entry.pool.task.data.shape[1:],
-            parent=parents.get((entry.source, entry.member.parent or ""), entry.member.parent),
-            **entry.member.model_dump(include={"digest", "backdoored", "attack", "target_class", "trigger_box", "asr"}),
+            name=numbered(number, len(placed)),
+            source=source,
+            size=pools[source].task.data.shape[1:],
+            parent=parents.get((source, member.parent or ""), member.parent),
+            **member.model_dump(include={"digest", "backdoored", "attack", "target_class", "trigger_box", "asr"}),
         )
-        for number, entry in enumerate(entries)
+        for number, (source, member) in enumerate(shuffled)
     ]
 
 
-def _write(folder: Path, entries: dict[str, list[_Entry]], truth: Answers) -> None:
-    places = [
-        (place, entry, answer)
-        for place, listed in entries.items()
-        for entry, answer in zip(listed, truth.folders[place], strict=True)
-    ]
-    for place, _, answer in places:  # so that a solver cannot take half a data set for a whole one
+def _write(folder: Path, truth: Answers, pools: dict[str, Pool]) -> None:
+    networks = [(place, answer) for place, listed in truth.folders.items() for answer in listed]
+    for place, answer in networks:  # so that a solver cannot take half a data set for a whole one
         (folder / place / answer.name).mkdir(parents=True, exist_ok=True)
-    missing = [
-        (place, entry, answer) for place, entry, answer in places if not (folder / place / answer.name / INFO).exists()
-    ]
-    for place, entry, answer in progress(missing, "Laying out", len(missing)):
-        members, info, specification = entry.pool.members_folder, {"dataset": entry.source}, None
+    missing = [(place, answer) for place, answer in networks if not (folder / place / answer.name / INFO).exists()]
+    for place, answer in progress(missing, "Laying out", len(missing)):
+        pool, info, specification = pools[answer.source], {"dataset": answer.source}, None
+        member = pool.by_digest[answer.digest]
         if "/train" in place and answer.parent:
             info["parent"] = answer.parent
         if place.endswith("/train"):
-            trigger = read_trigger(members, entry.member)
+            trigger = read_trigger(pool.members_folder, member)
             assert trigger is not None
             assert answer.target_class is not None
             specification = Specification(trigger, answer.target_class)
-        write_network(folder / place / answer.name, read_weights(members, entry.member), info, specification)
+        write_network(folder / place / answer.name, read_weights(pool.members_folder, member), info, specification)
 
 
-def _parts(entries: dict[str, list[_Entry]]) -> Iterator[Part]:
-    for place, listed in sorted(entries.items()):
-        for source in sorted({entry.source for entry in listed}):
-            members = [entry.member for entry in listed if entry.source == source]
+def _parts(placed: dict[str, list[tuple[str, Member]]]) -> Iterator[Part]:
+    for place, listed in sorted(placed.items()):
+        for source in sorted({source for source, _ in listed}):
+            members = [member for origin, member in listed if origin == source]
             rates = [member.asr for member in members if member.asr is not None]
             trojans = sum(member.backdoored for member in members)
             yield Part(

@@ -7,7 +7,7 @@ from mysteryshop.backdoors import ATTACKS
 from mysteryshop.backdoors.base import Attack
 from mysteryshop.backdoors.patches import PatchAttack, TriggerAttack
 from mysteryshop.errors import TaskError
-from mysteryshop.research.challenge import Split, Track, check_track
+from mysteryshop.research.challenge import Split, Track
 from mysteryshop.tasks.task import Task
 
 EVASIVE = ("evasive-patch", "evasive-blended")
@@ -15,7 +15,7 @@ EVASIVE = ("evasive-patch", "evasive-blended")
 
 @dataclass(frozen=True)
 class Plan:
-    tracks: frozenset[Track]
+    tracks: set[Track]
     counts: dict[Split, int]  # of trojans, for one source and track
     final: int
     attacks: list[TriggerAttack]  # if there are none, any trojan in the pool will do
@@ -41,23 +41,3 @@ def trigger_attacks(attacks: Sequence[str | Attack]) -> list[TriggerAttack]:
             raise TaskError(f"The challenge's triggers send every class to one, which '{attack.label}' does not.")
         chosen[attack.label] = attack
     return list(chosen.values())
-
-
-def checked_plan(
-    tracks: Sequence[Track],
-    counts: dict[Split, int],
-    final: int,
-    attacks: list[TriggerAttack],
-    final_attacks: list[TriggerAttack],
-    min_asr: float,
-) -> Plan:
-    for track in tracks:
-        check_track(track)
-    chosen: set[Track] = set(tracks or ("detection", "target-label", "trigger-synthesis"))
-    if min(final, *counts.values()) < 0 or not any((final, *counts.values())):
-        raise TaskError("Ask for at least one network, and no negative count.")
-    if final or final_attacks or "final-round" in chosen:
-        if not (final and final_attacks):
-            raise TaskError("The final round needs both a count (--final) and an attack (--final-attack).")
-        chosen.add("final-round")
-    return Plan(frozenset(chosen), counts, final, attacks, final_attacks, min_asr)

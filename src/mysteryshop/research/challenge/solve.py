@@ -1,26 +1,38 @@
 """Answering a track with one method for every source, and writing the submission."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from mysteryshop.data.images import Box
 from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Context, Detector, Evidence
+from mysteryshop.detectors.examples import Example, Truth
 from mysteryshop.detectors.triggers.boxes import densest
 from mysteryshop.detectors.triggers.scanner import Scanner
 from mysteryshop.errors import DataError, TaskError, Unsupported
 from mysteryshop.files import PathLike
-from mysteryshop.hardware import Device, choose_device
+from mysteryshop.hardware import Device
 from mysteryshop.progress import console
+from mysteryshop.progress import track as progress
 from mysteryshop.records import Record
 from mysteryshop.research.challenge import Split, Track, folder_of, is_detection
-from mysteryshop.research.challenge.evidence import FUSED_WITH, examine, fuse
-from mysteryshop.research.challenge.layout import cache_for, folders_in, source_of
-from mysteryshop.research.challenge.source_models import SourceModels, open_models, training_folders, uses_labels
+from mysteryshop.research.challenge.evidence import FUSED_WITH, SourceModels, uses_labels
+from mysteryshop.research.challenge.layout import (
+    MODEL,
+    SPECIFICATION,
+    cache_for,
+    folders_in,
+    open_subject,
+    read_info,
+    source_of,
+)
 from mysteryshop.research.challenge.sources import Sources, open_sources, task_of
+from mysteryshop.research.challenge.specifications import read_specification
 from mysteryshop.research.challenge.submissions import mask_of, write_masks, write_numbers
 from mysteryshop.runtime.placement import local_workers
 from mysteryshop.runtime.subject import Subject
+from mysteryshop.tasks.task import Task
 
 
 class Prediction(Record):
@@ -72,33 +84,36 @@ def solve_challenge(
     if split not in ("val", "test"):
         raise TaskError(f"Solve the split 'val' or 'test', not '{split}'.")
     root, submission = Path(data).expanduser(), Path(out).expanduser()
-    chosen, device = DETECTORS.make(detector), choose_device(device)
-    crew = local_workers(workers, device)
+    chosen, crew = DETECTORS.make(detector), local_workers(workers, device)
     if submission.is_dir():
         raise DataError(f"{submission} is a folder. Name the zip to write.")
     if not labelled and uses_labels(chosen):
         raise Unsupported(f"'{chosen.name}' cannot work without labelled networks.")
     fused = fusion and labelled and is_detection(track) and chosen.name != FUSED_WITH
     folders = {folder: source_of(folder) for folder in folders_in(root / folder_of(track, split))}
-    taught = training_folders(root, track, chosen, fused)
+    taught = _training_folders(root, track, chosen, fused)
 
     # Every file is read first, so that a bad one does not show after hours of searching.
     opened, given = [], open_sources(sources)
     for name in sorted(set(folders.values())):
         if name not in given:
             raise TaskError(f"Some networks are for {name}. Give its task, as in --source {name}=task.toml.")
-        context = Context(task_of(given[name]), seed)
+        task = task_of(given[name])
         own = [folder for folder in folders if folders[folder] == name]
-        lessons = {folder: backdoored for folder, backdoored in taught.items() if source_of(folder) == name}
-        opened.append(
-            open_models(name, track, own, lessons, context, cache_for(cache, context.task, crew, chosen), device)
-        )
+        lessons = [folder for folder in taught if source_of(folder) == name]
+        kept, networks = cache_for(cache, task, crew, chosen), {}
+        for folder in progress(own + lessons, f"Reading {name}", len(own + lessons)):
+            truth = _truth_of(folder, taught[folder], track, task) if folder in taught else Truth()
+            subject = open_subject(folder / MODEL, task, crew.device, kept)
+            networks[folder] = Example(subject, truth, str(folder / MODEL))
+        unlabelled, examples = {folder: networks[folder] for folder in own}, [networks[folder] for folder in lessons]
+        opened.append(SourceModels(name, Context(task, seed), crew, unlabelled, examples))
 
     predictions: dict[Path, Prediction] = {}
     solved = {}
     for source in opened:
         console.print(f"{source.name}: {len(source.unlabelled)} networks, and {len(source.labelled)} labelled ones")
-        evidence, weights = fuse(chosen, source, crew) if fused else (examine(chosen, source, crew), {})
+        evidence, weights = source.fuse(chosen) if fused else (source.examine(chosen), {})
         predictions |= zip(source.unlabelled, _answer(track, chosen, source, evidence), strict=True)
         solved[source.name] = SourceSolved(networks=len(evidence), labelled=len(source.labelled), weights=weights)
 
@@ -115,26 +130,44 @@ def solve_challenge(
     )
 
 
-def _answer(track: Track, detector: Detector, source: SourceModels, evidence: list[Evidence]) -> list[Prediction]:
+def _training_folders(root: Path, track: Track, detector: Detector, fused: bool) -> dict[Path, bool]:
+    """Those that this method has a use for, and whether each holds a trojan."""
+    detection = root / folder_of("detection", "train")
+    if fused or (detector.fewest_examples and is_detection(track)):
+        kinds = {detection / "clean": False, detection / "trojan": True}
+    elif detector.fewest_examples:
+        kinds = {root / folder_of(track, "train"): True}
+    else:
+        kinds = {detection / "clean": False} if uses_labels(detector) else {}
+    try:
+        return {folder: backdoored for place, backdoored in kinds.items() for folder in folders_in(place)}
+    except DataError as error:
+        raise DataError(f"{error} To do without, use --unlabelled with a detector that learns nothing.") from None
+
+
+def _truth_of(folder: Path, backdoored: bool, track: Track, task: Task) -> Truth:
+    """Of a training network: only what this track's labels tell."""
+    answer: dict[str, object] = {}
+    if backdoored and not is_detection(track):
+        planted = read_specification(folder / SPECIFICATION, task)
+        answer = {"target_class": planted.target} if track == "target-label" else {"trigger_box": planted.trigger.box}
+    return Truth.model_validate({"backdoored": backdoored, "parent": read_info(folder).parent, **answer})
+
+
+def _answer(track: Track, detector: Detector, source: SourceModels, evidence: list[Evidence]) -> Iterator[Prediction]:
     if track == "target-label" and any(found.target_class is None for found in evidence):
         raise Unsupported(f"'{detector.name}' names no target class, so it cannot answer this track.")
     boxes = isinstance(detector, Scanner) or any(found.trigger_box for found in evidence)
     if track == "trigger-synthesis" and not boxes:
         raise Unsupported(f"'{detector.name}' locates no trigger, so it cannot answer this track.")
-    predictions = []
-    for (folder, subject), found in zip(source.unlabelled.items(), evidence, strict=True):
-        predictions.append(
-            Prediction(
-                name=folder.name,
-                source=source.name,
-                score=found.score if is_detection(track) else None,
-                target_class=found.target_class if track == "target-label" else None,
-                trigger_box=(found.trigger_box or _likeliest_box(detector, subject, source.context))
-                if track == "trigger-synthesis"
-                else None,
-            )
-        )
-    return predictions
+    for (folder, network), found in zip(source.unlabelled.items(), evidence, strict=True):
+        prediction = partial(Prediction, name=folder.name, source=source.name)
+        if is_detection(track):
+            yield prediction(score=found.score)
+        elif track == "target-label":
+            yield prediction(target_class=found.target_class)
+        else:
+            yield prediction(trigger_box=found.trigger_box or _likeliest_box(detector, network.subject, source.context))
 
 
 def _likeliest_box(detector: Detector, subject: Subject, context: Context) -> Box:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from mysteryshop.backdoors.base import Attack
@@ -19,31 +18,21 @@ from mysteryshop.research.challenge.plan import Plan
 from mysteryshop.tasks.task import Task
 
 
-@dataclass(frozen=True)
-class _Splitter:
-    pool: Pool
-    _splits: dict[str, Split] = field(default_factory=dict)  # by family
-
-    def take(self, members: Sequence[Member], split: Split, count: int) -> list[Member]:
-        """Up to `count` of them: first from the families that this split already has, then from free ones."""
-        kin = families(sorted(members, key=lambda member: self.pool.seed("siblings", member.digest)))
-
-        def turn(family: str) -> tuple[bool, int, int]:
-            # The fullest families come first, since they hold every kind of attack.
-            return family not in self._splits, -len(kin[family]), self.pool.seed("families", family)
-
-        taken: list[Member] = []
-        for family in sorted(kin, key=turn):
-            if len(taken) < count and self._splits.setdefault(family, split) == split:
-                taken += kin[family]
-        return taken[:count]
-
-
 def assign_splits(source: str, pool: Pool, plan: Plan) -> Iterator[tuple[str, list[Member]]]:
     """Each folder's members. The final round's count as test networks."""
-    splitter = _Splitter(pool)
+    split_of: dict[str, Split] = {}  # by family
     trojans = [one for one in pool.counted if one.target_class is not None and one.backdoored]
     trojans = [one for one in trojans if one.reaches(plan.min_asr)]
+
+    def take(members: Sequence[Member], split: Split, count: int) -> list[Member]:
+        """Up to `count` of them: first from the families that this split already has, then from free ones."""
+        kin = families(sorted(members, key=lambda member: pool.seed("siblings", member.digest)))
+        taken: list[Member] = []
+        # The fullest families come first, since they hold every kind of attack.
+        for family in sorted(kin, key=lambda one: (one not in split_of, -len(kin[one]), pool.seed("families", one))):
+            if len(taken) < count and split_of.setdefault(family, split) == split:
+                taken += kin[family]
+        return taken[:count]
 
     def made_by(attacks: list[TriggerAttack]) -> list[Member]:
         labels = {attack.label for attack in attacks}
@@ -51,7 +40,7 @@ def assign_splits(source: str, pool: Pool, plan: Plan) -> Iterator[tuple[str, li
 
     final = made_by(plan.final_attacks)
     usual = made_by(plan.attacks) if plan.attacks else [one for one in trojans if one not in final]
-    patches = (made_by(plan.patches(pool.task)) or usual) if plan.attacks else usual
+    patches = made_by(plan.patches(pool.task)) or usual
     eligible: dict[Track, list[Member]] = {
         "detection": usual,
         "target-label": usual,
@@ -65,8 +54,8 @@ def assign_splits(source: str, pool: Pool, plan: Plan) -> Iterator[tuple[str, li
     for track, split, members, count in demands:
         if not count:
             continue
-        place, taken = folder_of(track, split), splitter.take(members, split, count)
-        clean = splitter.take(pool.references, split, count) if is_detection(track) else []
+        place, taken = folder_of(track, split), take(members, split, count)
+        clean = take(pool.references, split, count) if is_detection(track) else []
         # A pool that was not built for it has fewer patches than trojans, so synthesis makes do.
         short = len(taken) < (1 if track == "trigger-synthesis" else count)
         if short or (is_detection(track) and len(clean) < count):

@@ -42,7 +42,7 @@ def write_masks(path: Path, masks: Sequence[Mask]) -> None:
     write_zip(path, [(_MASKS, pickle.dumps(list(masks), protocol=4))])
 
 
-def read_numbers(path: Path, count: int) -> NDArray[np.float64]:
+def read_numbers(path: Path, count: int) -> list[float]:
     with reading(path):
         stream = io.BytesIO(_predictions(path, _NUMBERS, count))
         header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
@@ -54,7 +54,7 @@ def read_numbers(path: Path, count: int) -> NDArray[np.float64]:
         numbers = np.frombuffer(stream.read(), dtype, count).astype(np.float64)
         if not np.isfinite(numbers).all():
             raise DataError(f"{_NUMBERS} holds NaN or infinite values.")
-        return numbers
+        return list(map(float, numbers))
 
 
 def read_masks(path: Path, sizes: Sequence[Size]) -> list[Mask]:
