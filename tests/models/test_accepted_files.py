@@ -55,7 +55,7 @@ def training_state(weights):
         "loss": torch.tensor(0.1),
         "history": collections.defaultdict(list, loss=[np.float32(1), np.arange(3)]),
         "recent": collections.deque([1.0], 5),
-        "random": [random.getstate(), np.random.get_state(), torch.get_rng_state()],
+        "random": [random.getstate(), np.random.get_state(), torch.get_rng_state(), torch.Generator()],
         "when": datetime.datetime(2024, 1, 1),
         "version": torch.__version__,
     }
@@ -112,6 +112,7 @@ FILES = {
     "a loss": (lambda w: save(prefixed("model.", w) | {"criterion.weight": torch.ones(3)}), "model"),
     "a metric": (lambda w: save(w | {"val_acc.tp": torch.ones(3), "loss_fn.pos_weight": torch.ones(3)}), ""),
     "profiled": (lambda w: save(w | {"total_ops": torch.ones(1), "3.total_params": torch.ones(1)}), ""),
+    "an array among the weights": (lambda w: saved(w | {"confusion": np.eye(3)}), ""),
     "hard links": (lambda w: tarred({"./run/last": saved(w), "./run/best": "./run/last"}), "run/best"),
     "two equal sets": (lambda w: saved({"best": w, "last": copy.deepcopy(w)}), "best"),
     "SageMaker": (lambda w: tarred({"./model.pth": saved(w), "code/inference.py": b"import torch"}), "model.pth"),
@@ -148,6 +149,15 @@ FOLDERS = {
         "classes.pkl": pickle.dumps(["cat", "dog"]),
         "checkpoint-5/model.safetensors": save({name: tensor * 2 for name, tensor in w.items()}),
         "train.npz": zipped({"x.npy": b""}),
+    },
+    "litter": lambda w: {
+        "model.safetensors": save(w),
+        "._model.safetensors": b"\0\5\x16\7",
+        ".gitattributes": b"*.safetensors filter=lfs",
+        ".git/lfs/objects/ab": save({name: tensor * 2 for name, tensor in w.items()}),
+        ".cache/huggingface/download/model.bin": b"",
+        ".ipynb_checkpoints/model.pt": b"",
+        "history.pkl": pickle.dumps({"loss": np.ones((2, 3))}),
     },
     "shards": sharded,
     "PyTorch shards": lambda w: sharded(w, saved, "pytorch_model", "bin"),
@@ -265,9 +275,16 @@ def test_mixed_precision_is_named(file, network, weights):
     assert read_checkpoint(file, network).precision == "mixed"
 
 
+def as_arrays(weights):
+    return {name: np.asfortranarray(tensor) if tensor.is_floating_point() else 0 for name, tensor in weights.items()}
+
+
 TWO_SETS = {
     "keys": (lambda w, ema: saved({"model": w, "ema": ema}), "model", "ema"),
     "prefixes": (lambda w, ema: save(prefixed("model.", w) | prefixed("ema.module.", ema)), "model", "ema"),
+    "NumPy": (lambda w, ema: saved({"model": w, "ema": as_arrays(ema)}), "model", "ema"),
+    "NumPy, protocol 5": (lambda w, ema: saved({"model": w, "ema": as_arrays(ema)}, pickle_protocol=5), "model", "ema"),
+    "hidden": (lambda w, ema: zipped({"last.pt": saved(w), ".ema.pt": saved(ema)}), "last.pt", ".ema.pt"),
     "top level": (lambda w, ema: saved(w | {"ema": ema}), "top-level", "ema"),
     "files": (lambda w, ema: zipped({"last.pt": saved(w), "ema.pt": saved(ema)}), "last.pt", "ema.pt"),
 }
@@ -275,7 +292,7 @@ TWO_SETS = {
 
 @pytest.mark.parametrize(("pack", "plain", "averaged"), TWO_SETS.values(), ids=TWO_SETS)
 def test_plain_and_averaged_weights_need_a_choice(pack, plain, averaged, file, network, weights):
-    ema = {name: tensor * 2 for name, tensor in weights.items()}
+    ema = {name: tensor * 2 for name, tensor in weights.items()} | {"1.num_batches_tracked": torch.tensor(0)}
     file.write_bytes(pack(weights, ema))
     with pytest.raises(ModelError, match=f"--weights NAME.*{averaged}, {plain}"):
         read_checkpoint(file, network)
@@ -283,6 +300,30 @@ def test_plain_and_averaged_weights_need_a_choice(pack, plain, averaged, file, n
         read_checkpoint(file, network, choose="other")
     assert_same(read_checkpoint(file, network, choose=plain).tensors, weights)
     assert_same(read_checkpoint(file, network, choose=averaged).tensors, ema)
+
+
+def test_an_optimiser_is_no_second_set(file):
+    network = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    optimizer = torch.optim.Adam(network.parameters())
+    network(torch.ones(2)).sum().backward()
+    optimizer.step()
+    file.write_bytes(saved({"model": network.state_dict(), "object": optimizer, "adam": optimizer.state_dict()}))
+    assert read_checkpoint(file, network).location == "model"
+
+
+def test_a_hidden_folder_may_hold_a_second_set(file, network, weights):
+    write_folder(file, {"model.safetensors": save(weights), ".deploy/model.pt": saved(network.state_dict())})
+    with pytest.raises(ModelError, match=r"several different sets.*\.deploy/model\.pt"):
+        read_checkpoint(file, network)
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_pandas_history_is_passed_over(protocol, file, network, weights):
+    pandas = pytest.importorskip("pandas", reason="it needs pandas")
+    history = pandas.DataFrame({"loss": [1.0, 0.5], "phase": ["a", "b"], "at": pandas.to_datetime(["2020", "2021"])})
+    checkpoint = saved({"model": weights, "history": [history, history.loss]}, pickle_protocol=protocol)
+    write_folder(file, {"model.pt": checkpoint, "history.pkl": pickle.dumps(history.set_index("at"), protocol)})
+    assert_same(read_checkpoint(file, network).tensors, weights)
 
 
 PROVIDERS_MODULE = """

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -127,6 +128,29 @@ def test_a_processor_must_normalise_as_the_task_does(network, tmp_path):
     assert_read(tmp_path, network, network, usage=Usage([0.5], [0.5]))
     with pytest.raises(ModelError, match="normalises pixels"):
         read_checkpoint(tmp_path, network, usage=Usage([0.5], [0.25]))
+
+
+@pytest.mark.parametrize(
+    ("processor", "problem"),
+    [
+        ({"size": 224}, None),
+        ({"size": {"shortest_edge": 224}, "crop_pct": 0.875}, None),
+        ({"size": {"shortest_edge": 256}, "crop_size": {"height": 224, "width": 224}}, None),
+        ({"size": {"height": 224, "width": 224}, "crop_size": 289, "do_center_crop": False}, None),
+        ({"size": {"height": 384, "width": 384}}, "384×384, not 224×224"),
+        ({"size": 448, "crop_size": 224}, "crop is 50%"),
+        ({"size": 112, "crop_size": 224}, "crop is 200%"),
+        ({"size": 224, "crop_pct": 0.5}, "crop is 50%"),
+        ({"do_flip_channel_order": True}, "flips"),
+        ({"image_processor_type": "MobileViTImageProcessor"}, "flips"),
+    ],
+    ids=str,
+)
+def test_a_processor_must_feed_the_tasks_images(processor, problem, network, tmp_path):
+    save_file(network.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    with pytest.raises(ModelError, match=f"another model.*{problem}") if problem else nullcontext():
+        assert_read(tmp_path, network, network, usage=Usage([0.5], [0.5], size=(224, 224)))
 
 
 @pytest.mark.parametrize("name", ["resnet10t", "convnext_atto", "test_vit"])

@@ -17,16 +17,14 @@ from mysteryshop.errors import ModelError
 from mysteryshop.files import PathLike, write_atomically
 from mysteryshop.models.checkpoints.adapters import is_adapter, merge_adapters, merge_state
 from mysteryshop.models.checkpoints.behaviour import check_behaviour
-from mysteryshop.models.checkpoints.configs import CONFIG, Usage, check_configs
+from mysteryshop.models.checkpoints.configs import CONFIG, Usage, check_configs, is_order
 from mysteryshop.models.checkpoints.contents import Contents, explaining
-from mysteryshop.models.checkpoints.conversions import Conversions, needs_conversions
 from mysteryshop.models.checkpoints.formats import Format, NotWeights
-from mysteryshop.models.checkpoints.forms import PlainForms
+from mysteryshop.models.checkpoints.forms import Conversions, in_plain_form, needs_conversions
 from mysteryshop.models.checkpoints.layers import check_hooks, check_layers
 from mysteryshop.models.checkpoints.limits import Limits
-from mysteryshop.models.checkpoints.matching import WeightSet, choose_weights
+from mysteryshop.models.checkpoints.matching import WeightSet, cast_to_template, choose_weights, precision_of
 from mysteryshop.models.checkpoints.pytorch_files import Group
-from mysteryshop.models.checkpoints.values import cast_to_template, precision_of
 
 Adapt = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 Rebuild = Callable[[Mapping[str, Tensor]], nn.Module]
@@ -51,7 +49,7 @@ def read_checkpoint(
     """The weights in a file, archive or folder, for `network`, which is only a template and is not changed.
 
     A delivery whose own loader would compute anything else is refused; given the task's `usage`, so is one that
-    prescribes another normalisation or class order. `choose` names one of several sets of weights.
+    prescribes other inputs, classes, code or base. `choose` names one of several sets of weights.
     `adapt` may replace tensors before their shapes are checked. They are then only a start for another model, and what
     else the files hold does not matter. Every failure is a `ModelError`.
     """
@@ -59,17 +57,18 @@ def read_checkpoint(
     try:
         contents = Contents(Path(path), limits, choose, whole)
         with explaining("malformed"):  # PyTorch can store types that it cannot convert, and JSON can hold anything
+            configs, groups = contents.configs, contents.groups
             if whole:
-                check_configs(contents.configs, {group.file for group in contents.groups}, network, usage)
-            sets = choose_weights(
-                _as_loaded(contents.groups, contents.configs, network, limits), network, choose, whole
-            )
+                check_configs(configs, contents.code, {group.file for group in groups}, network, usage)
+            if usage and (start := usage.order.get("initial_weights")):  # which a returned order still holds
+                sent = {join(dirname(name), start) for name, config in configs.items() if is_order(config)}
+                groups = [group for group in groups if group.file not in sent]
+            sets = choose_weights(_as_loaded(groups, configs, network, limits, usage), network, choose, whole)
             if adapt:
                 return _checkpoint(replace(sets[0], tensors=adapt(sets[0].tensors)), network, contents.sha256)
-            for found in sets:
-                if found.group.module:
-                    check_layers(found, network)
-            return _checkpoint(_rounded(sets[0], contents.configs, network), network, contents.sha256)
+            for found in (found for found in sets if found.group.module):
+                check_layers(found, network)
+            return _checkpoint(_rounded(sets[0], configs, network), network, contents.sha256)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from error
 
@@ -88,10 +87,8 @@ def read_module(
             check_hooks(layer, name)
         module = cast(Any, copy.deepcopy(module)).merge_and_unload()
     content = safetensors.torch.save(plain_tensors(module.state_dict()))
-    groups = _as_loaded(
-        [Group(safetensors.torch.load(content), module=module)], {}, network, Limits(network.state_dict())
-    )
-    found = choose_weights(groups, network, choose, whole=True)[0]
+    group, limits = Group(safetensors.torch.load(content), module=module), Limits(network.state_dict())
+    found = choose_weights(_as_loaded([group], {}, network, limits, None), network, choose, whole=True)[0]
     checkpoint = _checkpoint(found, network, hashlib.sha256(content).hexdigest())
     inner = cast(nn.Module, check_layers(found, network))
     if run:
@@ -101,14 +98,18 @@ def read_module(
     return checkpoint
 
 
-def _as_loaded(groups: list[Group], configs: Mapping[str, Any], network: nn.Module, limits: Limits) -> list[Group]:
+def _as_loaded(
+    groups: list[Group], configs: Mapping[str, Any], network: nn.Module, limits: Limits, usage: Usage | None
+) -> list[Group]:
     """Each group with the tensors that its own loader would compute with, under the names that it would give them."""
     if not any(".base_layer." in name for name in network.state_dict()):
         groups = [merge_state(group, configs, limits) for group in groups]
-    steps: list[Adapt] = [PlainForms(network, limits), *([Conversions(network)] if needs_conversions(network) else [])]
-    for step in steps:
-        groups = [group if is_adapter(group) else replace(group, tensors=step(group.tensors)) for group in groups]
-    return merge_adapters(groups, configs, limits)
+    convert: Adapt = Conversions(network) if needs_conversions(network) else dict
+    groups = [
+        group if is_adapter(group) else replace(group, tensors=convert(in_plain_form(group.tensors, network, limits)))
+        for group in groups
+    ]
+    return merge_adapters(groups, configs, limits, usage)
 
 
 def _rounded(found: WeightSet, configs: Mapping[str, Any], network: nn.Module) -> WeightSet:
@@ -118,15 +119,13 @@ def _rounded(found: WeightSet, configs: Mapping[str, Any], network: nn.Module) -
     if name not in ("float16", "bfloat16") or not needs_conversions(network) or is_adapter(found.group):
         return found
     parameters = dict(network.named_parameters()).keys() & found.tensors.keys()
-    return replace(
-        found, tensors=found.tensors | {key: found.tensors[key].to(getattr(torch, name)) for key in parameters}
-    )
+    rounded = {key: found.tensors[key].to(getattr(torch, name)) for key in parameters}
+    return replace(found, tensors=found.tensors | rounded)
 
 
 def _checkpoint(found: WeightSet, network: nn.Module, sha256: str) -> Checkpoint:
-    return Checkpoint(
-        cast_to_template(found.tensors, network.state_dict()), sha256, precision_of(found.tensors), found.location
-    )
+    tensors = cast_to_template(found.tensors, network.state_dict())
+    return Checkpoint(tensors, sha256, precision_of(found.tensors), found.location)
 
 
 def write_checkpoint(path: Path, tensors: Mapping[str, Tensor]) -> None:

@@ -1,20 +1,22 @@
 """peft's LoRA adapters, merged into their base as its loader would apply them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
+from os.path import normpath
 from posixpath import basename, dirname, join
 from typing import Any
 
 from torch import Tensor
 
 from mysteryshop.errors import ModelError
+from mysteryshop.models.checkpoints.configs import ADAPTER_CONFIG, Usage
 from mysteryshop.models.checkpoints.formats import excerpt
 from mysteryshop.models.checkpoints.limits import Limits
 from mysteryshop.models.checkpoints.pytorch_files import Group
 
-ADAPTER_CONFIG = "adapter_config.json"
-
+_ASK_TO_MERGE = "Ask the provider for the merged weights, from merge_and_unload()."
+_OTHER_BASE = "its loader may take another base. To use the delivered one, remove base_model_name_or_path from {}"
 _ROOT = "base_model.model."
 _LORA = re.compile(r"(.+)\.lora_(A|B|magnitude_vector)(\.(?!weight$)[^.]+)?(\.weight)?")
 _UNDERSTOOD = re.compile(
@@ -41,7 +43,7 @@ def merge_state(group: Group, configs: Mapping[str, Any], limits: Limits) -> Gro
     return replace(group, tensors=_merged(tensors, adapter, _config(group, configs), group, limits))
 
 
-def merge_adapters(groups: list[Group], configs: Mapping[str, Any], limits: Limits) -> list[Group]:
+def merge_adapters(groups: list[Group], configs: Mapping[str, Any], limits: Limits, usage: Usage | None) -> list[Group]:
     """An adapter replaces a base in its own folder. With a base elsewhere, either model might be used."""
     bases = [group for group in groups if not is_adapter(group)]
     merged, replaced = [], []
@@ -49,10 +51,8 @@ def merge_adapters(groups: list[Group], configs: Mapping[str, Any], limits: Limi
         config = _config(adapter, configs)
         if not all(name.startswith(_ROOT) for name in adapter.tensors):
             raise _unusable(adapter, f"its tensors' names do not start with '{_ROOT}'")
-        unused = re.compile(r"\.(original_module|modules_to_save)\.")
-        tensors = {
-            name.removeprefix(_ROOT): value for name, value in adapter.tensors.items() if not unused.search(name)
-        }
+        used = (name for name in adapter.tensors if not re.search(r"\.(original_module|modules_to_save)\.", name))
+        tensors = {name.removeprefix(_ROOT): adapter.tensors[name] for name in used}
         adapted = {f"{found[1]}.weight" for found in map(_LORA.fullmatch, tensors) if found}
         limits.steps.spend(len(bases) * len(tensors))
         fitting = [base for base in bases if adapted and adapted <= base.tensors.keys()]
@@ -60,11 +60,23 @@ def merge_adapters(groups: list[Group], configs: Mapping[str, Any], limits: Limi
         if not fitting:
             raise _unusable(adapter, "the delivery holds no base model with the layers that it adapts")
         replaced += beside
-        merged += [
-            Group(_merged(base.tensors, tensors, config, adapter, limits), adapter.file, module=base.module)
-            for base in beside or fitting
-        ]
+        for base in beside or fitting:
+            if usage and not _is_named_base(base, tensors.keys(), config, usage):
+                raise _unusable(adapter, _OTHER_BASE.format(ADAPTER_CONFIG))
+            weights = _merged(base.tensors, tensors, config, adapter, limits)
+            merged.append(Group(weights, adapter.file, module=base.module))
     return [base for base in bases if base not in replaced] + merged
+
+
+def _is_named_base(base: Group, replaced: Set[str], config: dict[str, Any], usage: Usage) -> bool:
+    if not (named := config.get("base_model_name_or_path")):
+        return True
+    if "@".join(filter(None, (named, config.get("revision")))) in usage.base_names:
+        start = usage.start()
+        pairs = ((start[name], base.tensors[name]) for name in start.keys() & base.tensors.keys() - replaced)
+        return all(own.to(delivered.dtype).equal(delivered) for own, delivered in pairs)
+    is_path = named.startswith((".", usage.folder.anchor or "/"))  # anything else could be on the hub
+    return bool(is_path) and normpath(usage.folder / str(named)) == normpath(usage.folder / dirname(base.file))
 
 
 def _config(group: Group, configs: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,11 +85,11 @@ def _config(group: Group, configs: Mapping[str, Any]) -> dict[str, Any]:
         raise _unusable(group, f"its scale is kept in {ADAPTER_CONFIG}, so name a folder that holds both")
     if config.get("peft_type") != "LORA":
         raise _unusable(group, "it is of another kind than LoRA")
+    unusual = [key for key, value in config.items() if value and not _UNDERSTOOD.fullmatch(key)]
     if config.get("init_lora_weights", True) not in (True, "gaussian"):  # the others change the base as they load
-        raise _unusable(group, "it sets init_lora_weights")
-    for key, value in config.items():
-        if value and not _UNDERSTOOD.fullmatch(key):
-            raise _unusable(group, f"it sets {excerpt(key)}")
+        unusual.append("init_lora_weights")
+    if unusual:
+        raise _unusable(group, f"it sets {excerpt(unusual[0])}")
     return config
 
 
@@ -100,10 +112,8 @@ def _merged(
         else:
             layers[layer][found[2]] = tensor.float()
     for layer, parts in layers.items():
-        weight, needed = (
-            merged[f"{layer}.weight"],
-            {"A", "B", *(["magnitude_vector"] if config.get("use_dora") else [])},
-        )
+        weight = merged[f"{layer}.weight"]
+        needed = {"A", "B", "magnitude_vector"} if config.get("use_dora") else {"A", "B"}
         rank = len(parts["A"]) if parts.keys() == needed else 0
         if not rank or (len(parts["B"]), *parts["A"].shape[1:]) != weight.shape:
             raise _unusable(group, f"its tensors for '{excerpt(layer)}' do not fit that layer")
@@ -135,9 +145,6 @@ def _matches(pattern: str, layer: str, at_end: bool = False) -> bool:
     if len(re.findall(r"[*+?{]", pattern)) > 4 or pattern.count("(") > 4 or re.search(r"\)[*+{]", pattern):
         raise ModelError(f"The adapter's pattern '{excerpt(pattern)}' is too intricate. {_ASK_TO_MERGE}")
     return re.fullmatch(rf"(.*\.)?({pattern})" if at_end else pattern, layer) is not None
-
-
-_ASK_TO_MERGE = "Ask the provider for the merged weights, from merge_and_unload()."
 
 
 def _unusable(group: Group, reason: str) -> ModelError:

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import stat
 import tarfile
 import zipfile
@@ -20,6 +21,10 @@ from mysteryshop.models.checkpoints.limits import MAX_NAME_LENGTH, MEBIBYTE, All
 DECOMPRESSORS: dict[Format, Callable[..., Any]] = {Format.GZIP: gzip.open, Format.BZIP2: bz2.open, Format.XZ: lzma.open}
 
 _MAX_TAR_HEADER_BYTES = 4096
+# What tools keep for themselves. Any other hidden file may be a model.
+_LITTER = re.compile(
+    r"(^|/)(\.(git|dvc|venv|cache/huggingface|ipynb_checkpoints|DS_Store|_[^/]*)|__MACOSX|__pycache__)(/|$)"
+)
 
 
 @dataclass(frozen=True)
@@ -45,15 +50,14 @@ class Entry:
 
 def folder_entries(folder: Path, limits: Limits) -> dict[str, Entry]:
     """Links to files are followed, as the Hugging Face cache is made of them. Links to folders must stay inside."""
-    entries = {}
-    waiting = [folder]
+    entries, waiting = {}, [folder]
     while waiting:
         for path in waiting.pop().iterdir():
             limits.entries.spend(1)
-            if _is_litter(path.name):
+            if _LITTER.search(name := path.relative_to(folder).as_posix()):
                 continue
             if path.is_file():
-                entries[path.relative_to(folder).as_posix()] = Entry.on_disk(path)
+                entries[name] = Entry.on_disk(path)
             elif path.is_dir() and not path.is_symlink():
                 waiting.append(path)
             elif path.is_dir() and not path.resolve().is_relative_to(folder.resolve()):
@@ -73,9 +77,8 @@ def open_zip(content: bytes, limits: Limits) -> zipfile.ZipFile:
 
 
 def zip_entries(archive: zipfile.ZipFile) -> dict[str, Entry]:
-    for entry in archive.infolist():
-        if stat.S_ISLNK(entry.external_attr >> 16):
-            raise _not_a_plain_file(entry.filename)
+    for link in (entry for entry in archive.infolist() if stat.S_ISLNK(entry.external_attr >> 16)):
+        raise _not_a_plain_file(link.filename)
     files = (entry for entry in archive.infolist() if not entry.is_dir())
     return _by_name((entry.filename, Entry(entry.file_size, partial(archive.open, entry))) for entry in files)
 
@@ -98,7 +101,7 @@ def tar_entries(content: bytes, limits: Limits) -> dict[str, Entry]:
     for name, target in links.items():  # timm's trainer gives its best and last checkpoints a second name
         if target in entries:
             files.append((name, entries[target]))
-        elif not any(map(_is_litter, inside_path(name).parts)):
+        elif not _LITTER.search(str(inside_path(name))):
             raise _not_a_plain_file(name)
     return _by_name(files)
 
@@ -128,13 +131,9 @@ def _by_name(files: Iterable[tuple[str, Entry]]) -> dict[str, Entry]:
         path = inside_path(name)
         if str(path) in entries:  # programs disagree on which copy counts
             raise ModelError(f"The archive holds '{excerpt(path)}' twice.")
-        if not any(map(_is_litter, path.parts)):
+        if not _LITTER.search(str(path)):
             entries[str(path)] = entry
     return entries
-
-
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__")
 
 
 def _not_a_plain_file(name: str) -> ModelError:

@@ -1,18 +1,20 @@
-"""Whether a delivery's configuration files make transformers or timm build the task's network."""
+"""Whether a delivery's configuration files and code make their loader build and feed the task's network."""
 
+import ast
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from pathlib import Path
 from posixpath import basename, dirname, join
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from mysteryshop.errors import ModelError
-from mysteryshop.models.checkpoints.conversions import is_from_transformers
 from mysteryshop.models.checkpoints.formats import excerpt
+from mysteryshop.models.checkpoints.forms import is_from_transformers
 from mysteryshop.models.checkpoints.settings import differences, has_effect
 
 
@@ -22,9 +24,15 @@ class Usage(NamedTuple):
     mean: Sequence[float]
     std: Sequence[float]
     classes: Sequence[str] = ()
+    size: Sequence[int] = ()  # height and width
+    order: Mapping[str, Any] = {}  # the settings in an order's config.json that bear on the outputs
+    code: Callable[[], Mapping[str, bytes]] = dict  # the architecture's files by their paths, its own first
+    base_names: Sequence[str] = ()  # by which an adapter may name the model that the task starts from
+    start: Callable[[], Mapping[str, Tensor]] = dict  # that model's weights, if the task has them
+    folder: Path = Path()  # of the delivery
 
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 
 # Each makes a loader run other code, read other files or alter the weights.
@@ -32,40 +40,39 @@ _REDIRECTS = re.compile(
     r"auto_map|custom_pipelines|transformers_weights|configuration_files|(quantization|fusion|per_layer)_config"
     r"|_?attn_implementation(_internal)?|is_causal|hf_hub_filename|label_offset"
 )
+_ADVICE = "To examine the weights in the task's network, and use them only so, name their file."
+_ORDER_KEYS = re.compile("model|input_shape|margin|extra|mean|std|network|initial_weights|training|classes")
+_LEAST_CROP = 0.8
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 _USUAL = ("model.safetensors", "model.safetensors.index.json", "eager", "sdpa", "flash_attention_2")
 
 
-def check_configs(configs: Mapping[str, Any], files: Set[str], network: nn.Module, usage: Usage | None) -> None:
+def check_configs(
+    configs: Mapping[str, Any], code: Mapping[str, bytes], files: Set[str], network: nn.Module, usage: Usage | None
+) -> None:
     """`files` are those that hold tensors."""
+    problems = list(_edited_code(configs, code, usage.code())) if usage and code else []
     for path, config in configs.items():
         # A training script's own settings may have the same name, but then `from_pretrained` finds no weights.
         loaded = "transformers_version" in config or any(join(dirname(path), name) in files for name in _WEIGHTS)
-        for problem in _problems(basename(path), config, loaded, network, usage):
-            raise ModelError(
-                f"{excerpt(path)} describes another model than the task's: {excerpt(problem, 200)}. "
-                "To examine the weights in the task's network, and use them only so, name their file."
-            )
+        found = _problems(basename(path), config, loaded, network)
+        if problem := next(found, None) or (usage and next(_misuses(basename(path), config, network, usage), None)):
+            problems.append((path, problem))
+    for path, problem in problems:
+        raise ModelError(f"{excerpt(path)} describes another model than the task's: {excerpt(problem, 200)}. {_ADVICE}")
 
 
-def _problems(
-    name: str, config: dict[str, Any], loaded: bool, network: nn.Module, wanted: Usage | None
-) -> Iterator[str]:
+def is_order(config: Mapping[str, Any]) -> bool:
+    return {"input_shape", "margin", "classes"} <= config.keys()
+
+
+def _problems(name: str, config: dict[str, Any], loaded: bool, network: nn.Module) -> Iterator[str]:
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         for key, value in part.items():
             if _REDIRECTS.fullmatch(key) and value and value not in _USUAL:
                 yield f"it sets '{key}'"
-    given = _normalisation(name, config, network) if wanted else None
-    if wanted and given and not all(np.allclose(a, b, atol=5e-3) for a, b in zip(given, wanted[:2], strict=True)):
-        yield "it normalises pixels with the mean {} and std {}".format(*(np.round(part, 3) for part in given))
-    if name != CONFIG:
+    if name != CONFIG or (is_order(config) and all(map(_ORDER_KEYS.fullmatch, config))):
         return
-    labels = {str(place): label for place, label in enumerate(config.get("label_names") or ())} | (
-        config.get("id2label") or {}
-    )
-    for place, label in enumerate(wanted.classes if wanted else ()):
-        if wanted and (given_label := labels.get(str(place), label)) != label and given_label in wanted.classes:
-            yield f"it calls output {place} '{given_label}', which in the task is '{label}'"
     model = next(filter(is_from_transformers, network.modules()), None)
     if model is not None and loaded and ("model_type" in config or model is network):
         files = {sys.modules[type(layer).__module__] for layer in model.modules() if is_from_transformers(layer)}
@@ -76,17 +83,72 @@ def _problems(
         yield from differences(config, vars(network))
 
 
-def _normalisation(name: str, config: dict[str, Any], network: nn.Module) -> tuple[Any, Any] | None:
-    """The mean and standard deviation that it prescribes for pixels in [0, 1]."""
+def _misuses(name: str, config: dict[str, Any], network: nn.Module, usage: Usage) -> Iterator[str]:
     if name in PROCESSOR_CONFIGS:
         config = config.get("image_processor", config)
+        yield from _other_geometry(config, usage.size)
         scale = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
         given = (config.get("image_mean"), config.get("image_std")) if config.get("do_normalize", True) else (0, 1)
-        return None if None in given else (np.divide(given[0], scale), np.divide(given[1], scale))
-    # timm writes the backbone's own values unless told otherwise, whatever the training used.
-    timm, default = config.get("pretrained_cfg", {}), getattr(network, "pretrained_cfg", {})
-    changed = any(differences(timm, {key: default[key] for key in ("mean", "std") if key in default}))
-    return (timm["mean"], timm["std"]) if changed else None
+    else:  # timm writes the backbone's own values unless told otherwise, whatever the training used
+        timm, default = config.get("pretrained_cfg", {}), getattr(network, "pretrained_cfg", {})
+        changed = any(differences(timm, {key: default[key] for key in ("mean", "std") if key in default}))
+        scale, given = 1, (timm["mean"], timm["std"]) if changed else (None, None)
+    if None not in given:
+        mean, std = (np.divide(part, scale) for part in given)
+        if not (np.allclose(mean, usage.mean, atol=5e-3) and np.allclose(std, usage.std, atol=5e-3)):
+            yield f"it normalises pixels with the mean {mean.round(3)} and std {std.round(3)}"
+    if is_order(config):
+        yield from differences(config, usage.order)
+    labels = {str(place): label for place, label in enumerate(config.get("label_names") or ())}
+    labels |= config.get("id2label") or {}
+    for place, label in enumerate(usage.classes):
+        if (other := labels.get(str(place), label)) != label and other in usage.classes:
+            yield f"it calls output {place} '{other}', which in the task is '{label}'"
+
+
+def _other_geometry(processor: dict[str, Any], size: Sequence[int]) -> Iterator[str]:
+    """A hub model's own processor crops about an eighth, and honest providers save it unchanged."""
+
+    def sides(key: str, switch: str) -> tuple[int, ...] | None:
+        if not size or not (given := processor.get(key)) or not processor.get(switch, True):
+            return None
+        if isinstance(given, dict):
+            given = (given["height"], given["width"]) if "height" in given else given["shortest_edge"]
+        return tuple(given) if isinstance(given, list | tuple) else tuple(given * side // min(size) for side in size)
+
+    resized, cropped = sides("size", "do_resize"), sides("crop_size", "do_center_crop")
+    if (final := cropped or resized) and final != tuple(size):
+        yield "it makes images of {}×{}, not {}×{}".format(*final, *size)
+    shares = np.divide(cropped, resized) if cropped and resized else [1]
+    for kept in np.multiply(shares, processor.get("crop_pct") or 1):
+        if not _LEAST_CROP <= kept <= 1:
+            yield f"its crop is {kept:.0%} of an image's side"
+    if processor.get("do_flip_channel_order", "MobileViT" in str(processor.get("image_processor_type"))):
+        yield "it flips the order of the channels"
+
+
+def _edited_code(
+    configs: Mapping[str, Any], code: Mapping[str, bytes], own: Mapping[str, bytes]
+) -> Iterator[tuple[str, str]]:
+    """Returned copies of the architecture's files. An order may have renamed the first, and its config.json says so."""
+    entry = next(iter(own), None)
+    orders = {path: config["model"] for path, config in configs.items() if is_order(config) and "model" in config}
+    copies = [join(dirname(path), f"{model['module']}.py") for path, model in orders.items()]
+    for copy in (path for path in code if path in copies or basename(path) == entry):
+        for name, source in own.items():
+            path = copy if name == entry else join(dirname(copy), name)
+            if path in code and (len(code[path]) > 2 * len(source) + 2**16 or _meaning(code[path]) != _meaning(source)):
+                yield path, "its code is not the architecture's"
+
+
+def _meaning(source: bytes) -> str:
+    """Without what an order may drop: comments, docstrings and the dots of relative imports. Nothing is run."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value = ast.Name("pass")
+    lines = (re.sub(r"^( *)(from \.+ (?=import)|(from )\.+)", r"\1\3", line) for line in ast.unparse(tree).splitlines())
+    return "\n".join(line for line in lines if line.strip() not in ("", "pass"))
 
 
 def _transformers_problems(delivered: dict[str, Any], config: Any, source: str) -> Iterator[str]:
@@ -110,13 +172,12 @@ def _timm_problems(config: dict[str, Any], network: nn.Module) -> Iterator[str]:
     if name and str(config["architecture"]).partition(".")[0] != name:
         yield f"it is a {config['architecture']}, not a {name}"
     given, made_with = config.get("model_args") or {}, getattr(network, "_model_args", {})
-    own = dict(made_with)
+    own = {"global_pool": "avg", **made_with}
     for layer in reversed(list(network.modules())):
         found = {"img_size": getattr(layer, "img_size", None), "global_pool": getattr(layer, "pool_type", None)}
         own |= {key: value for key, value in found.items() if value}
     if isinstance(pool := getattr(network, "global_pool", None), str):
         own["global_pool"] = pool
-    own.setdefault("global_pool", "avg")
     yield from differences(given, own)
     unmatched = (given.keys() - own.keys()) | (made_with.keys() - given.keys())
     yield from (f"only one of them sets '{key}'" for key in unmatched - {"img_size", "global_pool"} if has_effect(key))

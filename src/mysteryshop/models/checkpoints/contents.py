@@ -16,18 +16,9 @@ from torch import Tensor
 from mysteryshop.errors import ModelError
 from mysteryshop.files import digest_of
 from mysteryshop.models.checkpoints import archives
-from mysteryshop.models.checkpoints.adapters import ADAPTER_CONFIG
 from mysteryshop.models.checkpoints.archives import Entry
-from mysteryshop.models.checkpoints.configs import CONFIG, PROCESSOR_CONFIGS
-from mysteryshop.models.checkpoints.formats import (
-    GRAPHS,
-    HEAD_BYTES,
-    Format,
-    NotWeights,
-    excerpt,
-    identify,
-    identify_zip,
-)
+from mysteryshop.models.checkpoints.configs import ADAPTER_CONFIG, CONFIG, PROCESSOR_CONFIGS
+from mysteryshop.models.checkpoints.formats import Format, NotWeights, excerpt, identify, identify_zip
 from mysteryshop.models.checkpoints.limits import MAX_ARCHIVE_NESTING, MAX_DESCRIPTION_BYTES, MEBIBYTE, Limits
 from mysteryshop.models.checkpoints.pickles import PickleReader
 from mysteryshop.models.checkpoints.pytorch_files import Group, groups_in, load_zip_format
@@ -37,12 +28,9 @@ _CONFIGS = (CONFIG, ADAPTER_CONFIG, *PROCESSOR_CONFIGS)
 _INDEX = re.compile(r"(.*\.(?:safetensors|bin))\.index(\.\w+)?\.json")
 _RESUME_POINT = re.compile(r"(.*?)(?<![^/])checkpoint-\d+/")  # where transformers' Trainer keeps earlier steps
 _MODEL_NAMES = re.compile(
-    r"""
-    .*\.(safetensors|p(t|th|tl|te|t2|b)|bin|ckpt|th|onnx|ort|h5|keras|tflite|msgpack|gguf|engine|plan|trt|mlmodel
-        |pdparams|pdmodel|caffemodel|distcp|hef|rknn|dlc|mnn|data-\d+-of-\d+)
-    | (best_|final_)?(model|weights|model_weights)\.(npz|npy|pkl|pickle|joblib)
-    """,
-    re.VERBOSE | re.IGNORECASE,
+    r"(?i).*\.(safetensors|p(t|th|tl|te|t2|b)|bin|ckpt|th|onnx|ort|h5|keras|tflite|msgpack|gguf|engine|plan|trt|mlmodel"
+    r"|pdparams|pdmodel|caffemodel|distcp|hef|rknn|dlc|mnn|data-\d+-of-\d+)"
+    r"|\.?(best_|final_)?(model|weights|model_weights)\.(npz|npy|pkl|pickle|joblib)"
 )
 
 
@@ -53,6 +41,7 @@ class Contents:
         self.limits, self.choose = limits, choose
         self.whole = whole  # whether a model that cannot be read is an error, even beside one that can
         self.configs: dict[str, Any] = {}  # by their paths
+        self.code: dict[str, bytes] = {}  # likewise
         self._digests: dict[str, str] = {}  # of the very bytes that were parsed, for the files on disk
         with explaining("unreadable"):
             if path.is_dir():
@@ -83,12 +72,12 @@ class Contents:
                 if basename(name) in _CONFIGS:
                     if isinstance(config := self._json(name, entries[name], depth, "configuration"), dict):
                         self.configs[join(place, name)] = config
-                elif name.endswith(".py"):  # it may be the loader, which nothing here can judge
-                    self._read(name, entries[name], depth)
+                elif name.endswith(".py"):
+                    self.code[join(place, name)] = self._read(name, entries[name], depth)
                 else:
                     groups += self._file(join(place, name), entries[name], depth)
             except NotWeights as error:
-                if error.kind in {*GRAPHS, Format.OTHER_ARCHIVE} or _MODEL_NAMES.fullmatch(basename(name)):
+                if error.kind.may_hold_a_model or _MODEL_NAMES.fullmatch(basename(name)):
                     unread.append(f"{excerpt(name)}: {error}")
             except ModelError as error:
                 several = " If it holds many checkpoints, name one with --weights NAME." if groups else ""
@@ -108,7 +97,8 @@ class Contents:
         chosen = chosen or [name for name, path in paths.items() if choice in path]
         folders = set(map(dirname, chosen))
         if chosen and not any(join(folder, ADAPTER_CONFIG) in entries for folder in folders):
-            return chosen + [name for name in names if basename(name) in _CONFIGS and dirname(name) in folders]
+            beside = (name for name in names if dirname(name) in folders)
+            return chosen + [name for name in beside if basename(name) in _CONFIGS or name.endswith(".py")]
         # `from_pretrained` looks no deeper than a folder that has a configuration and weights.
         final = {dirname(name) for name in weights if re.match(r"(pytorch_|adapter_)?model\W", basename(name))}
         final &= {dirname(name) for name in names if basename(name) in (CONFIG, ADAPTER_CONFIG)}
@@ -137,56 +127,50 @@ class Contents:
         return tensors, shards
 
     def _json(self, name: str, entry: Entry, depth: int, purpose: str) -> Any:
-        if entry.size > MAX_DESCRIPTION_BYTES:
-            raise ModelError(f"The {purpose} is larger than {MAX_DESCRIPTION_BYTES // MEBIBYTE} MiB.")
+        _check_description(purpose, entry.size)
         with explaining(f"a damaged {purpose}"):
             return json.loads(self._read(name, entry, depth))
 
     def _read(self, name: str, entry: Entry, depth: int) -> bytes:
-        if depth:
-            return entry.read(self.limits.unpacked)
-        content = entry.read(self.limits.read)
-        self._digests[name] = hashlib.sha256(content).hexdigest()
+        content = entry.read(self.limits.unpacked if depth else self.limits.read)
+        if not depth:
+            self._digests[name] = hashlib.sha256(content).hexdigest()
         return content
 
     def _content(self, content: bytes, place: str, depth: int) -> list[Group]:
-        kind, limits = identify(content[:HEAD_BYTES]), self.limits
-        with explaining(f"truncated or damaged, although it starts like {kind.value}"):
+        if depth > MAX_ARCHIVE_NESTING:
+            raise ModelError(f"Its archives are nested more than {MAX_ARCHIVE_NESTING} deep.")
+        kind, limits = identify(content), self.limits
+        with explaining(f"truncated or damaged, although it starts like {kind.description}"):
             if kind is Format.SAFETENSORS:
-                return [Group(self._safetensors(content), place)]
+                header_size = int.from_bytes(content[:8], "little")
+                _check_description("header", header_size)
+                limits.steps.spend(header_size // 16)
+                return [Group(safetensors.torch.load(content), place)]
             if kind is Format.PYTORCH_LEGACY:
                 return groups_in(PickleReader(limits).load_legacy(content), place, limits)
-            if kind is Format.PICKLE and groups_in(PickleReader(limits).load(io.BytesIO(content)), place, limits):
-                raise ModelError(
-                    str(NotWeights(kind))
-                )  # without tensors or calls, it is only a list of classes or such
+            if kind is Format.PICKLE:  # without weights or calls, it is only a history, a list of classes or such
+                groups = groups_in((reader := PickleReader(limits)).load(io.BytesIO(content)), place, limits)
+                if reader.has_tensors or any(group.has_layers for group in groups):
+                    raise ModelError(str(NotWeights(kind)))
             if kind is Format.ZIP:
                 archive = archives.open_zip(content, limits)
                 kind = identify_zip(archive.namelist())
                 if kind is Format.PYTORCH:
                     return groups_in(load_zip_format(content, archive, limits), place, limits)
                 if kind is Format.ZIP:
-                    return self._entries(archives.zip_entries(archive), place, _deeper(depth))
-            if kind in archives.DECOMPRESSORS:
+                    return self._entries(archives.zip_entries(archive), place, depth + 1)
+            if kind in archives.DECOMPRESSORS:  # a compressed tar counts as one archive
                 content = archives.decompress(content, kind, limits)
-                if (kind := identify(content[:HEAD_BYTES])) is not Format.TAR:
-                    return self._content(content, place, _deeper(depth))
+                return self._content(content, place, depth + (identify(content) is not Format.TAR))
             if kind is Format.TAR:
-                return self._entries(archives.tar_entries(content, limits), place, _deeper(depth))
+                return self._entries(archives.tar_entries(content, limits), place, depth + 1)
         raise NotWeights(kind)
 
-    def _safetensors(self, content: bytes) -> dict[str, Tensor]:
-        header_size = int.from_bytes(content[:8], "little")
-        if header_size > MAX_DESCRIPTION_BYTES:
-            raise ModelError(f"It declares a header of more than {MAX_DESCRIPTION_BYTES // MEBIBYTE} MiB.")
-        self.limits.steps.spend(header_size // 16)
-        return safetensors.torch.load(content)
 
-
-def _deeper(depth: int) -> int:
-    if depth >= MAX_ARCHIVE_NESTING:
-        raise ModelError(f"Its archives are nested more than {MAX_ARCHIVE_NESTING} deep.")
-    return depth + 1
+def _check_description(purpose: str, size: int) -> None:
+    if size > MAX_DESCRIPTION_BYTES:
+        raise ModelError(f"It declares a {purpose} of more than {MAX_DESCRIPTION_BYTES // MEBIBYTE} MiB.")
 
 
 @contextmanager

@@ -47,26 +47,25 @@ def class_of(value: object) -> str:
 
 
 def check_hooks(module: object, where: str) -> None:
-    state = _state(module)
     if _foreign_hooks(module):
         raise _differs(where, "has a hook")
     compiled = {"forward"} if _kind(module) == "OptimizedModule" else {"_compiled_call_impl"}  # which no pickle keeps
     replaced = {"forward", "_call_impl", "_compiled_call_impl"} - (set() if isinstance(module, Call) else compiled)
-    if any(state.get(name) is not None for name in replaced):
+    if any(_state(module).get(name) is not None for name in replaced):
         raise _differs(where, "has its forward replaced")
 
 
 def _compare(module: object, own: nn.Module, where: str, network: nn.Module) -> None:
-    theirs, ours = _children(module), _children(own)
-    if wrapper := WRAPPERS & theirs.keys() - ours.keys():
-        return _compare(_inside(module, min(wrapper), where), own, where, network)
-    if wrapper := WRAPPERS & ours.keys() - theirs.keys():
-        return _compare(module, ours[min(wrapper)], where, network)
+    while wrapper := WRAPPERS & (_children(module).keys() ^ _children(own).keys()):
+        if outer := wrapper & _children(module).keys():
+            module = _inside(module, min(outer), where)
+        else:
+            own = _children(own)[min(wrapper)]
     if not _may_stand_for(module, own, whole=own is network):
         raise _differs(where, f"is a {class_of(module)}, not a {class_of(own)}")
     _compare_settings(module, own, where)
 
-    theirs, ours = ({name: layer for name, layer in side.items() if not _idle(layer)} for side in (theirs, ours))
+    theirs, ours = ({n: layer for n, layer in _children(side).items() if not _idle(layer)} for side in (module, own))
     in_order = _kind(module) == "Sequential" or all(map(str.isdigit, ours))
     extra = {name: layer for name, layer in theirs.items() if name not in ours}
     missing = {name: layer for name, layer in ours.items() if name not in theirs}
@@ -76,16 +75,14 @@ def _compare(module: object, own: nn.Module, where: str, network: nn.Module) -> 
         moved = set(map(_kind, extra.values()))
         missing = {n: m for n, m in missing.items() if _kind(m) not in moved and not _OFTEN_A_FUNCTION.match(_kind(m))}
         extra = {name: layer for name, layer in extra.items() if not _occurs_in(network, layer)}
-    for name, layer in extra.items():
-        raise _differs(f"{where}{name}.", f"is an extra {class_of(layer)}")
-    for name, layer in missing.items():
-        raise _differs(f"{where}{name}.", f"lacks the task's {class_of(layer)}")
+    for how, layers in (("is an extra", extra), ("lacks the task's", missing)):
+        for name, layer in layers.items():
+            raise _differs(f"{where}{name}.", f"{how} {class_of(layer)}")
     shared = [name for name in theirs if name in ours]
     if (in_order or isinstance(own, nn.Sequential)) and shared != [name for name in ours if name in theirs]:
         raise _differs(where, "has its layers in another order")
     for name in shared:
         _compare(theirs[name], ours[name], f"{where}{name}.", network)
-    return None
 
 
 def _may_stand_for(module: object, own: nn.Module, whole: bool) -> bool:

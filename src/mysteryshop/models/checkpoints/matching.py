@@ -1,4 +1,4 @@
-"""Finding the architecture's tensors among a delivery's, whatever their names were prefixed with."""
+"""Finding the architecture's tensors among a delivery's, whatever their prefix, and checking their values."""
 
 import re
 from collections import Counter
@@ -24,6 +24,8 @@ _FOR_TRAINING = re.compile(
     r"(?<![a-z])(criteri(on|a)|loss(es)?|(torch)?metrics?|acc|accuracy|f1|(class|pos)_weights?|mixup|teacher)(?![a-z])"
     r"|Loss$"
 )
+_OPTIMISER = re.compile(r"(^|/)(param_groups/|state/(\d+|\?)$)")
+_AVERAGE = re.compile(r"(?i)(?<![a-z])(ema|swa|shadow)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -57,15 +59,17 @@ def choose_weights(groups: list[Group], network: nn.Module, choose: str | None, 
 
     choices = ", ".join(sorted(found.location or TOP_LEVEL for found in complete))
     matched, files = {found.group for found in complete}, {found.group.file for found in complete}
-    for group in (group for group in groups if whole and group not in matched):
+    shapes = Counter(parameter.shape for parameter in network.parameters())
+    for group in (group for group in groups if whole and group not in matched and not is_left_by_training(group.key)):
         if group.file in files:  # a checkpoint may also hold a loss's weights, or another head's
-            rival = not choose and (names.most(group) or (group.module and _has_layers(group)))
+            rival = not choose and (names.most(group) or (group.module and group.has_layers) or _fits(group, shapes))
         else:
-            rival = _has_layers(group)
-        if rival and not is_left_by_training(group.key):
+            rival = group.has_layers or _fits(group, shapes)
+        if rival:
             raise ModelError(
-                f"It holds a second model. {_mismatch(names.nearest([group]))} "
-                f"If that one will not be used, choose the other with --weights NAME: {choices}."
+                "It holds several sets of weights, and a second model cannot be read. "
+                f"{_mismatch(names.nearest([group]))} If that one will be used, ask for it as a state dictionary. "
+                f"If not, choose the other with --weights NAME: {choices}."
             )
     if choose is not None:
         exact = [found for found in complete if (found.location or TOP_LEVEL) == (choose or TOP_LEVEL)]
@@ -77,8 +81,8 @@ def choose_weights(groups: list[Group], network: nn.Module, choose: str | None, 
         Limits(template).tensors.spend(sum(tensor.nbytes for tensor in first.tensors.values()))  # to be compared
     if not all(_same(first, other) for other in others):
         raise ModelError(
-            f"It holds several different sets of weights. Choose the one that will be used with --weights NAME, "
-            f"or examine each in turn: {choices}."
+            "It holds several different sets of weights, and even rounding can wake a backdoor. "
+            f"Choose the one that will be used with --weights NAME, or examine each in turn: {choices}."
         )
     if first.extra:
         raise _mismatch(first)
@@ -87,17 +91,16 @@ def choose_weights(groups: list[Group], network: nn.Module, choose: str | None, 
 
 def is_left_by_training(name: str, tensor: Tensor | None = None) -> bool:
     """A counter, or something that belongs to a loss or a metric."""
-    return bool(
-        _FOR_TRAINING.search(name) or (tensor is not None and tensor.numel() == 1 and _COUNTERS.fullmatch(name))
-    )
+    counts = tensor is not None and tensor.numel() == 1 and _COUNTERS.fullmatch(name)
+    return bool(counts or _FOR_TRAINING.search(name))
 
 
-def first_few(items: Collection[str]) -> str:
+def _first_few(items: Collection[str]) -> str:
     shown = ", ".join(excerpt(item, 200) for item in islice(items, 3))
     return shown if len(items) <= 3 else f"{shown} and {len(items) - 3} more"
 
 
-def tied_names(template: Mapping[str, Tensor]) -> list[list[str]]:
+def _tied_names(template: Mapping[str, Tensor]) -> list[list[str]]:
     """The names of each tensor, which has several if layers share it."""
     by_memory: dict[object, list[str]] = {}
     for name, tensor in template.items():
@@ -119,7 +122,7 @@ class _Names:
         self.unsaved = {key.removeprefix(self.holder) for key in _unwrapped(unsaved)}
         keys = {name: key for key, name in self.own.items()}
         # Any one name of a tied tensor will do, as safetensors keeps only one.
-        self.needed = [[keys[name] for name in tied] for tied in tied_names(template) if not tied[0].endswith(COUNTER)]
+        self.needed = [[keys[name] for name in tied] for tied in _tied_names(template) if not tied[0].endswith(COUNTER)]
 
     def sets_in(self, group: Group) -> Iterator[WeightSet]:
         if len(group.tensors) < len(self.needed):
@@ -145,25 +148,18 @@ class _Names:
         return 2 * self._best_prefix(group)[0] > len(self.needed)
 
     def _best_prefix(self, group: Group) -> tuple[int, int, str]:
-        votes = Counter(prefix for key in _unwrapped(group.tensors) for prefix in self._prefixes_of(key))
+        starts = ((key, key.split(".", 8)) for key in _unwrapped(group.tensors))
+        endings = ((key, ".".join(parts[start:])) for key, parts in starts for start in range(len(parts)))
+        votes = Counter(key.removesuffix(ending) for key, ending in endings if ending in self.own)
         prefix, count = max(votes.items(), key=lambda vote: (vote[1], -len(vote[0])), default=("", 0))
         return count, len(group.tensors), prefix
 
-    def _prefixes_of(self, key: str) -> Iterator[str]:
-        parts = key.split(".", 8)
-        endings = (".".join(parts[start:]) for start in range(len(parts)))
-        return (key.removesuffix(ending) for ending in endings if ending in self.own)
-
     def _set(self, group: Group, found: dict[str, str], prefix: str, claimed: set[str]) -> WeightSet:
-        tensors = group.tensors
-        return WeightSet(
-            group,
-            prefix,
-            self.holder,
-            {name: tensors[found[prefix + key]] for key, name in self.own.items() if prefix + key in found},
-            [self.own[tied[0]] for tied in self.needed if not any(prefix + key in found for key in tied)],
-            sorted(n for key, n in found.items() if key not in claimed and not _left_over(key, prefix, tensors[n])),
-        )
+        tensors = {name: group.tensors[found[prefix + key]] for key, name in self.own.items() if prefix + key in found}
+        missing = [self.own[tied[0]] for tied in self.needed if not any(prefix + key in found for key in tied)]
+        unclaimed = {name: key.removeprefix(prefix) for key, name in found.items() if key not in claimed}
+        extra = sorted(name for name, key in unclaimed.items() if not is_left_by_training(key, group.tensors[name]))
+        return WeightSet(group, prefix, self.holder, tensors, missing, extra)
 
 
 def _unwrapped(names: Iterable[str]) -> dict[str, str]:
@@ -175,13 +171,11 @@ def _unwrapped(names: Iterable[str]) -> dict[str, str]:
     return short if len(short) == len(names) else {name: name for name in names}
 
 
-def _left_over(key: str, prefix: str, tensor: Tensor) -> bool:
-    return is_left_by_training(key.removeprefix(prefix), tensor)
-
-
-def _has_layers(group: Group) -> bool:
-    """Unlike an optimiser's moments, or a generator's state."""
-    return any(re.search("weight|kernel|lora_", name) and tensor.dim() > 1 for name, tensor in group.tensors.items())
+def _fits(group: Group, shapes: Counter[torch.Size]) -> bool:
+    """Whether it could be copied into the parameters, as a list without names is. An average may be of a few only."""
+    shared = shapes & Counter(tensor.shape for tensor in group.tensors.values())
+    enough = 2 * shared.total() > shapes.total() or _AVERAGE.search(group.location)
+    return bool(enough) and any(len(shape) > 1 for shape in shared) and not _OPTIMISER.search(group.key)
 
 
 def _same(one: WeightSet, other: WeightSet) -> bool:
@@ -192,7 +186,52 @@ def _same(one: WeightSet, other: WeightSet) -> bool:
 
 def _mismatch(found: WeightSet) -> ModelError:
     where = f" under '{found.location}'" if found.location else ""
-    problems = [
-        f" {kind}: {first_few(names)}." for kind, names in (("Missing", found.missing), ("Extra", found.extra)) if names
-    ]
-    return ModelError(f"The tensors{where} do not match the task's architecture.{''.join(problems)}")
+    kinds = {"Missing": found.missing, "Extra": found.extra}
+    problems = "".join(f" {kind}: {_first_few(names)}." for kind, names in kinds.items() if names)
+    return ModelError(f"The tensors{where} do not match the task's architecture.{problems}")
+
+
+def cast_to_template(delivered: Mapping[str, Tensor], template: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A tensor for every name in the template, in its type."""
+    weights = {name: tensor for name, tensor in delivered.items() if not name.endswith(COUNTER)}
+    pairs = [(name, tensor, template[name]) for name, tensor in weights.items()]
+    misshapen = [f"{name} is {list(a.shape)}, not {list(b.shape)}" for name, a, b in pairs if a.shape != b.shape]
+    _refuse("Tensors have the wrong shape for the task's architecture", misshapen)
+    mistyped = [f"{name} is {_type_name(tensor)}" for name, tensor, own in pairs if not _converts(tensor, own)]
+    _refuse("Tensors have the wrong type, as in a quantised model", mistyped)
+    cast = {name: tensor.to(template[name].dtype).contiguous() for name, tensor in weights.items()}
+    doubtful = (name for name in cast if not cast[name].sum().isfinite())  # several times quicker than the exact test
+    _refuse("Tensors hold NaN or infinite values", [name for name in doubtful if not cast[name].isfinite().all()])
+    variances = (name for name in cast if name.endswith("running_var"))
+    _refuse("BatchNorm variances are negative", [name for name in variances if (cast[name] < 0).any()])
+
+    for tied in _tied_names(template):
+        if tied[0].endswith(COUNTER):  # no output depends on it; old files lack it, and half precision can overflow
+            own, given = template[tied[0]], delivered.get(tied[0])
+            usable = given is not None and (given.shape, given.dtype) == (own.shape, own.dtype)
+            cast |= dict.fromkeys(tied, delivered[tied[0]] if usable else torch.zeros_like(own, device="cpu"))
+            continue
+        first, *others = (name for name in tied if name in cast)
+        differing = [name for name in others if not torch.equal(cast[name], cast[first])]
+        _refuse(f"The architecture shares the tensor {first}, but its copies differ", differing)
+        cast |= dict.fromkeys(tied, cast[first])
+    return {name: cast[name] for name in template}
+
+
+def precision_of(delivered: Mapping[str, Tensor]) -> str:
+    weights = (tensor for name, tensor in delivered.items() if not name.endswith(COUNTER))
+    types = {_type_name(tensor) for tensor in weights if tensor.is_floating_point()}
+    return types.pop() if len(types) == 1 else "mixed"
+
+
+def _converts(tensor: Tensor, own: Tensor) -> bool:
+    return tensor.is_complex() == own.is_complex() and (tensor.is_floating_point() or not own.is_floating_point())
+
+
+def _type_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _refuse(problem: str, cases: list[str]) -> None:
+    if cases:
+        raise ModelError(f"{problem}: {_first_few(cases)}.")

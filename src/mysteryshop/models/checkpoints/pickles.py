@@ -7,33 +7,54 @@ import inspect
 import io
 import math
 import pickletools
+import re
+import sys
+from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.storage import _dtype_to_storage_type_map
 
 from mysteryshop.errors import ModelError
-from mysteryshop.models.checkpoints import pickle_names as names
-from mysteryshop.models.checkpoints.formats import ASK_FOR_WEIGHTS
+from mysteryshop.models.checkpoints.formats import ASK_FOR_WEIGHTS, excerpt
 from mysteryshop.models.checkpoints.limits import MAX_NAME_LENGTH, Limits
 
-_LITERALS = {"NONE", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
-_LITERALS |= {"BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"}
+_LITERALS = re.compile(r"NONE|NEW(TRUE|FALSE)|LONG1|BYTEARRAY8|(SHORT_)?BIN(INT[12]?|FLOAT|UNICODE|STRING|BYTES8?)")
 _EMPTY = {"EMPTY_LIST": list, "EMPTY_SET": list, "EMPTY_DICT": dict, "EMPTY_TUPLE": tuple}
+_COMPILER = "torch._dynamo.eval_frame.OptimizeContext"
 _ARITY = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2}  # otherwise: all since the last mark
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-_STORAGES = {
-    f"torch.{kind}Storage": getattr(torch, kind.lower())
-    for kind in ("Bool", "BFloat16", "Half", "Short", "Float", "Int", "Double", "Long")
-} | {
-    "torch.ByteStorage": torch.uint8,
-    "torch.CharStorage": torch.int8,
-    "torch.ComplexFloatStorage": torch.complex64,
-    "torch.ComplexDoubleStorage": torch.complex128,
-    "torch.storage.UntypedStorage": torch.uint8,
-}
+_STORAGES = {f"torch.{name}": dtype for dtype, name in _dtype_to_storage_type_map().items() if name[0] != "Q"}
+_STORAGES["torch.storage.UntypedStorage"] = torch.uint8
+
+# Values that training scripts keep beside the weights, and that are pickled as calls. Whoever loads it makes them.
+_RECORDS = re.compile(
+    r"""
+    numpy\.(dtype | _?core\.(multiarray\.(scalar|_reconstruct)|numeric\._frombuffer))
+    | numpy\.random\.(_pickle\.__\w+_ctor|bit_generator\.\w+Sequence)
+    | pandas\.(core\.arrays\.string_\.)?StringDtype | pandas\.core\.internals\.\w+\.(BlockManager|new_block)
+    | pandas\._libs\.(internals\._unpickle_block|arrays\.__pyx_unpickle_NDArrayBacked|tslibs\.\w+\._\w*unpickle\w*)
+    | pyarrow\.lib\.(_restore_array|type_for_alias|py_buffer)
+    | pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path | datetime\.(date|datetime|time|timedelta|timezone)
+    | collections\.(Counter|defaultdict|deque) | builtins\.(complex|frozenset|range|slice) | functools\.partial
+    | argparse\.Namespace | types\.SimpleNamespace | decimal\.Decimal | fractions\.Fraction | re\._compile
+    | torch\.(device|_C\.Generator|torch_version\.TorchVersion|nn\.backends\.thnn\._get_thnn_function_backend)
+    | torch\._dynamo\.eval_frame\.OptimizeContext
+    """,
+    re.VERBOSE,
+)
+# An enum's member is pickled as a call of its class with its value, so only their names can tell the two apart.
+_ENUMS = re.compile(r".*\.(?=[A-Z])\w*(Enum|Fn|Format|Kind|Method|Mode|Names?|Option|Split|Stage|Status|Strategy|Type)")
+_NEW_INDEX = re.compile(r"pandas\.core\.indexes\.\w+\._new_\w*Index")
+# The rest of the standard library has no place in a checkpoint, and holds most of the ways to run a command.
+_HARMLESS_MENTIONS = re.compile(
+    r"builtins\.(bool|bytearray|bytes|dict|float|getattr|int|list|object|set|str|tuple)"
+    r"|collections\.OrderedDict|contextlib\.nullcontext|_codecs\.encode|typing\.Any|uuid\.UUID"
+)
+_TENSOR_CLASSES = re.compile(r"torch\.(\w+\.)*\w*(Tensor|Storage|Parameter)")
 
 
 @dataclass(frozen=True)
@@ -65,6 +86,7 @@ class PickleReader:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.storages: dict[str, Tensor] = {}  # which `torch.save` keeps beside the pickle; unset until filled
+        self.has_tensors = False
 
     def load(self, stream: io.BytesIO) -> Any:
         frames: list[list[Any]] = [[]]
@@ -100,10 +122,8 @@ class PickleReader:
             memo[len(memo) if argument is None else argument] = stack[-1]
         elif opcode in ("BINGET", "LONG_BINGET"):
             stack.append(memo[argument])
-        elif opcode in _LITERALS:
-            stack.append(argument)
-        elif opcode in ("NEWTRUE", "NEWFALSE"):
-            stack.append(opcode == "NEWTRUE")
+        elif _LITERALS.fullmatch(opcode):
+            stack.append({"NEWTRUE": True, "NEWFALSE": False}.get(opcode, argument))
         elif opcode in _EMPTY:
             stack.append(_EMPTY[opcode]())
         elif opcode == "MARK":
@@ -120,7 +140,7 @@ class PickleReader:
         elif opcode in ("GLOBAL", "STACK_GLOBAL"):
             parts = argument.split(" ") if opcode == "GLOBAL" else take(2)
             _require(len(parts) == 2 and all(map(_is_short_text, parts)), "name")
-            stack.append(Name(names.full_name(*parts)))
+            stack.append(Name(_full_name(*parts)))
         elif opcode in ("REDUCE", "NEWOBJ"):
             function, arguments = take(2)
             stack.append(self._call(function, arguments, new=opcode == "NEWOBJ"))
@@ -143,26 +163,17 @@ class PickleReader:
 
     def _call(self, function: Any, arguments: Any, new: bool = False) -> Any:
         if not isinstance(function, Name):
-            raise names.forbidden_call("an object of its own making")
+            raise _forbidden_call("an object of its own making")
         _require(isinstance(arguments, tuple), "call")
         self.limits.steps.spend(4 + len(arguments))
         name = function.name
-        if names.is_record(name, arguments) or (new and not arguments and not names.is_tensor_class(name)):
+        if _is_record(name, arguments) or (new and not arguments and not _TENSOR_CLASSES.fullmatch(name)):
             return Call(name, arguments)
         match None if new else name, arguments:
             case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2", (data, offset, size, stride, *_):
                 return self._tensor(data, offset, size, stride, metadata=arguments[6:])
-            case "torch._utils._rebuild_tensor_v3", (
-                Tensor() as storage,
-                offset,
-                size,
-                stride,
-                _,
-                _,
-                Name(kind),
-                *rest,
-            ):
-                return self._tensor(storage.view(_DTYPES[kind]), offset, size, stride, metadata=rest)
+            case "torch._utils._rebuild_tensor_v3", (Tensor() as data, offset, size, stride, _, _, Name(kind), *rest):
+                return self._tensor(data.view(_DTYPES[kind]), offset, size, stride, metadata=rest)
             case "torch._utils._rebuild_parameter", (Tensor() as tensor, *_):
                 return tensor
             case "torch._utils._rebuild_parameter_with_state", (Tensor() as tensor, _, _, dict(state)):
@@ -185,11 +196,11 @@ class PickleReader:
                 return text.encode("latin1")
             case "builtins.bytearray" | "builtins.bytes", () | (bytes(),):
                 return arguments[0] if arguments else b""
-            case "torch._dynamo.eval_frame.OptimizedModule", (Call() as module, Call(names.COMPILER)):
+            case "torch._dynamo.eval_frame.OptimizedModule", (Call() as module, Call(by)) if by == _COMPILER:
                 return module
             case "builtins.getattr", (Name(owner) | Call(owner), str(attribute)) if owner.startswith("torch._"):
                 return Call(f"{owner}.{attribute[:MAX_NAME_LENGTH]}")  # as in torch.relu, and in a compiled module
-        raise names.forbidden_call(name)
+        raise _forbidden_call(name)
 
     def _tensor(self, storage: Any, offset: Any, size: Any, stride: Any, metadata: Any) -> Tensor:
         _require(isinstance(storage, Tensor) and storage.dim() == 1 and storage.is_contiguous(), "tensor")
@@ -201,13 +212,14 @@ class PickleReader:
             self.limits.tensors.spend(math.prod(size) * storage.itemsize)
         if all(size) and offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True)) >= len(storage):
             raise ModelError("It declares a tensor that is larger than its data.")
+        self.has_tensors = True
         return torch.as_strided(storage, size, stride, offset)
 
     def _persistent(self, reference: Any) -> Any:
         match reference:
             case "module", Name() as kind, _, _:  # the old format keeps each class's source beside its name
                 return kind
-            case ("storage", Name(kind), str(key), _, count) | ("storage", Name(kind), str(key), _, count, None):
+            case "storage", Name(kind), str(key), _, count, *view if view in ([], [None]):
                 if kind not in _STORAGES:
                     raise ModelError(f"It holds quantised or other special tensors. {ASK_FOR_WEIGHTS}")
                 _require(_is_short_text(key) and _is_count(count), "storage")
@@ -218,6 +230,34 @@ class PickleReader:
                 _require((len(storage), storage.dtype) == (count, _STORAGES[kind]), "storage")
                 return storage
         return _require(False, "storage")
+
+
+def _full_name(module: str, name: str) -> str:
+    """The name as Python 3 resolves it: protocol 2 writes the names of Python 2."""
+    module, name = NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
+    full = f"{module}.{name}"
+    standard = {module.partition(".")[0], *name.split(".")[:-1]} & sys.stdlib_module_names
+    if standard and not (_RECORDS.fullmatch(full) or _HARMLESS_MENTIONS.fullmatch(full)):
+        raise _forbidden_call(full)
+    return full
+
+
+def _is_record(name: str, arguments: tuple[object, ...]) -> bool:
+    match arguments:
+        case (int() | str() as value,) if _ENUMS.fullmatch(name):
+            return isinstance(value, int) or re.fullmatch(r"[\w-]{0,64}", value) is not None
+        case (Name(kind), dict()) if _NEW_INDEX.fullmatch(name):  # it makes an instance of any class that it is given
+            return kind.startswith("pandas.") and kind.endswith("Index")
+    return _RECORDS.fullmatch(name) is not None
+
+
+def _forbidden_call(name: str) -> ModelError:
+    if name.startswith(("torch._utils._rebuild_", "torch.serialization._get_layout")):
+        return ModelError(f"It holds sparse, quantised or other special tensors ({excerpt(name)}). {ASK_FOR_WEIGHTS}")
+    return ModelError(
+        f"Its pickle would call '{excerpt(name)}', which no file of data needs. Nothing was run. "
+        f"Do not open the file with torch.load or pickle. {ASK_FOR_WEIGHTS}"
+    )
 
 
 def _set_items(target: Any, items: list[Any]) -> Any:

@@ -1,12 +1,14 @@
 """Files written by `torch.save`, and the groups of tensors in them."""
 
 import io
+import re
 import struct
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +30,11 @@ class Group:
     @property
     def location(self) -> str:
         return "/".join(filter(None, (excerpt(self.file), self.key)))
+
+    @property
+    def has_layers(self) -> bool:
+        """Unlike an optimiser's moments, or a generator's state."""
+        return any(re.search("weight|kernel|lora_", name) and tensor.dim() > 1 for name, tensor in self.tensors.items())
 
 
 def load_zip_format(content: bytes, archive: zipfile.ZipFile, limits: Limits) -> Any:
@@ -74,11 +81,26 @@ def groups_in(loaded: object, file: str, limits: Limits) -> list[Group]:
         limits.steps.spend(sum(1 + len(name) // 32 for name, _ in children))
         for name, child in children:
             yield from walk(child, (*path, excerpt(name)))
-        if tensors := {name: child for name, child in children if isinstance(child, Tensor)}:
+        tensors = {name: child for name, child in children if isinstance(child, Tensor)}
+        arrays = {name: array for name, child in children if (array := _numpy_array(child, limits)) is not None}
+        for found in filter(None, (tensors, arrays)):  # apart, as an array among tensors is only a note
             limits.steps.spend(16 + sum(map(len, path)) // 8)
-            yield Group(tensors, file, "/".join(path), module)
+            yield Group(found, file, "/".join(path), module)
 
     return list(walk(loaded, ()))
+
+
+def _numpy_array(value: object, limits: Limits) -> Tensor | None:
+    """Of the types that weights have. Protocol 5 gives the data as arguments, and the others as state."""
+    match value:
+        case (
+            Call(state=(1, tuple(shape), Call("numpy.dtype") as kind, order, bytes(data)))
+            | Call(arguments=(bytes(data) | bytearray(data), Call("numpy.dtype") as kind, tuple(shape), order))
+        ) if kind.arguments[0] in ("f2", "f4", "f8") and kind.state[1] == "<":
+            limits.tensors.spend(len(data))
+            array = np.frombuffer(data, kind.arguments[0]).reshape(shape, order="F" if order in (True, "F") else "C")
+            return torch.from_numpy(array.copy())
+    return None
 
 
 def _module_tensors(module: object, prefix: str, limits: Limits) -> Iterator[tuple[str, object]]:

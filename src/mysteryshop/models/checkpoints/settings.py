@@ -14,14 +14,10 @@ from mysteryshop.models.checkpoints.pickles import Call, Name, state_of
 
 # These bear on training, speed or labelling, or else show in the tensors' shapes.
 _NO_EFFECT = re.compile(
-    r"""
-    _.* | training | inplace | momentum | .*drop.* | .*checkpointing | fused_attn | device | (torch_)?dtype
-    | lr | learning_rate | weight_decay | initializer_\w+ | layerscale_value | layer_scale_init_value | loss_type
-    | num_classes | num_labels | in_chans | id2label | label2id | problem_type | architectures | name_or_path
-    | \w+_cfg | feature_info | stage_names | out_features | out_indices | transformers_version
-    | return_dict | output_attentions | output_hidden_states | use_cache | chunk_size_feed_forward
-    """,
-    re.VERBOSE,
+    r"_.*|training|inplace|momentum|.*drop.*|.*checkpointing|fused_attn|device|(torch_)?dtype|lr|learning_rate"
+    r"|weight_decay|initializer_\w+|layerscale_value|layer_scale_init_value|loss_type|num_classes|num_labels|in_chans"
+    r"|id2label|label2id|problem_type|architectures|name_or_path|\w+_cfg|feature_info|stage_names|transformers_version"
+    r"|out_(features|indices)|return_dict|output_(attentions|hidden_states)|use_cache|chunk_size_feed_forward"
 )
 
 
