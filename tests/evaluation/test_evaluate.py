@@ -5,7 +5,7 @@ from tiny import weights_of
 
 from mysteryshop import evaluate, import_pool
 from mysteryshop.errors import DataError, ModelError
-from mysteryshop.verdicts.youden import youden_threshold
+from mysteryshop.verdicts.ranks import youden_threshold
 
 
 @pytest.fixture

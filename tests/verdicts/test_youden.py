@@ -3,7 +3,7 @@ from fractions import Fraction
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from mysteryshop.verdicts.youden import youden_threshold
+from mysteryshop.verdicts.ranks import youden_threshold
 
 scores = st.lists(st.integers(0, 8), min_size=1, max_size=10)
 

@@ -14,12 +14,11 @@ from mysteryshop.pools.members import accuracy_measurement
 from mysteryshop.runtime.subject import Subject
 from mysteryshop.verdicts.coverage import KINSHIP, ROUNDING, Step
 from mysteryshop.verdicts.misfit import find_misfit
-from mysteryshop.verdicts.ranks import FEWEST_REFERENCES, rank_p_value, references_needed
+from mysteryshop.verdicts.ranks import FEWEST_REFERENCES, rank_p_value, references_needed, youden_threshold
 from mysteryshop.verdicts.recipe_check import RecipeCheck, check_recipe, recipe_measurements
 from mysteryshop.verdicts.results import Cause, Rule, Verdict
 from mysteryshop.verdicts.rounding import joined, rounded, rounding_of
 from mysteryshop.verdicts.scorer import Scorer
-from mysteryshop.verdicts.youden import youden_threshold
 
 _ACCURACY_SHORTFALL = 0.03  # below the median reference, at which a misfit is looked for
 

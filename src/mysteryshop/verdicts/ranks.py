@@ -1,4 +1,4 @@
-"""P-values that hold for any score, provided that honest models and references are scored alike."""
+"""From scores to p-values and thresholds. A p-value holds for any score, provided that all are scored alike."""
 
 import math
 from collections.abc import Sequence
@@ -39,3 +39,15 @@ def references_needed(alpha: float, deliveries: int = 1) -> int:
     while math.comb(references + deliveries, deliveries) < arrangements:
         references += 1
     return references
+
+
+def youden_threshold(clean: Sequence[float], backdoored: Sequence[float]) -> float:
+    """The paper's rule: the midpoint of the interval with the largest TPR + TNR − 1, the highest where several tie."""
+    levels = np.unique([*clean, *backdoored])
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    passed = np.searchsorted(np.sort(clean), midpoints, side="right")
+    missed = np.searchsorted(np.sort(backdoored), midpoints, side="right")
+    youden = passed * len(backdoored) - missed * len(clean)  # J times both counts: whole numbers tie exactly
+    if youden.max(initial=-1) < 0:
+        return float(levels[-1])  # flagging nothing does better
+    return float(midpoints[np.flatnonzero(youden == youden.max())[-1]])

@@ -14,7 +14,7 @@ from mysteryshop.detectors.base import Context, Detector, Evidence, EvidenceKind
 from mysteryshop.detectors.probes import SOURCES, Source, probe_sets
 from mysteryshop.detectors.standardise import others_mean, standardise
 from mysteryshop.detectors.triggers.engine import Engine
-from mysteryshop.detectors.triggers.per_class import best_per_class
+from mysteryshop.detectors.triggers.families import Overlays, Patches
 from mysteryshop.errors import ModelError, Unsupported
 from mysteryshop.files import seed_from
 from mysteryshop.models.access import Access
@@ -29,6 +29,8 @@ _NEGLIGIBLE = 0.1  # statistics are about 1; without a floor, the logs of those 
 _POWER = 4  # of the mean that fuses the statistics: one kind of probe may be the only one near the backdoor
 _MEAN_WEIGHT = 0.75  # honest models reach high values more often in means than in peaks
 _SEARCH_WEIGHT = 1.2  # an evasive trigger shows in one statistic only
+_MEASURING_IMAGES = 16
+_OTHER_SIZES = (0.035, 0.085)  # a planted patch leads most near its own size
 # What a model that has left the recipe must reach to be accused all the same.
 _CLASS_MARGIN = 1.05  # above the largest of as many normal draws as there are classes
 _NOISE_POWER = 1.5
@@ -166,13 +168,24 @@ def _search(context: Context) -> Measurement:
     def compute(model: Classifier) -> Tensors:
         try:
             engine = Engine(model, context.task.training()[0], seed_from(context.secret, "survey"))
-            found = best_per_class(engine)
+            parts = [_best_triggers(engine, targets) for targets in engine.groups(Patches.starts)]
             engine.check_gradients()
-            return found
+            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         except (ModelError, Unsupported) as error:
             raise type(error)(f"{error} The detector `class-evidence:search_classes=0` does without.") from None
 
     return Measurement(context.key("best trigger per class"), compute)
+
+
+def _best_triggers(engine: Engine, targets: Tensor) -> Tensors:
+    """A quick search for each class's strongest patch and overlay. The references then tell what is natural."""
+    usual = Patches.explore(engine, targets)
+    patches = [usual, *(usual.improve(engine, size, steps=8, images=3) for size in _OTHER_SIZES)]
+    return {
+        "patch": torch.stack([engine.measure(found, _MEASURING_IMAGES).strength for found in patches]).mean(0),
+        "overlay": engine.measure(Overlays.explore(engine, targets), _MEASURING_IMAGES).strength,
+        "box": usual.box,
+    }
 
 
 def _log(values: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from mysteryshop.detectors.examples import Example, Truth, subjects_of
 from mysteryshop.research.evaluation import metrics
 from mysteryshop.research.evaluation.folds import cross_fitted
 from mysteryshop.research.evaluation.results import Separation
-from mysteryshop.verdicts.youden import youden_threshold
+from mysteryshop.verdicts.ranks import youden_threshold
 
 
 class Mistakes(NamedTuple):
