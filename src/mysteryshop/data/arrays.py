@@ -1,8 +1,7 @@
 """Images as arrays: which axis is which, and which value is white."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,40 +14,37 @@ _SLACK = 0.002  # rounding may overshoot the range by about half a grey level
 _DARKEST_BYTES = 32  # if no value reaches this, the images are on some other scale than 0–255
 
 
-@dataclass(frozen=True)
-class Scale:
-    white: int
-
-    @classmethod
-    def of(cls, arrays: Iterable[NDArray[Any]], source: str) -> Self:
-        """The scale that all of `arrays` share. A guess would change every result, so doubt is an error."""
-        low, high, sixteen_bits = np.inf, -np.inf, False
-        for array in arrays:
-            if array.dtype == np.uint8:
-                return cls(255)
-            if array.dtype.kind not in "biuf":
-                raise DataError(f"{source}: pixels must be numbers, not {array.dtype}.")
-            low, high = np.minimum(low, float(array.min())), np.maximum(high, float(array.max()))
-            sixteen_bits = array.dtype.kind == "u" and array.dtype.itemsize == 2
-        scale = cls(deep_white(high) if sixteen_bits and high > 255 else 255 if high >= _DARKEST_BYTES else 1)
-        scale._check(low, high, source)
-        return scale
-
-    def to_bytes(self, array: NDArray[Any], source: str) -> Pixels:
+def white_of(arrays: Iterable[NDArray[Any]], source: str) -> int:
+    """The value of white that all of `arrays` share. A guess would change every result, so doubt is an error."""
+    low, high, sixteen_bits = np.inf, -np.inf, False
+    for array in arrays:
         if array.dtype == np.uint8:
-            return array
-        values = array.astype(np.float32)
-        self._check(values.min(), values.max(), source)
-        pixels: Pixels = np.rint(values * (255 / self.white)).clip(0, 255).astype(np.uint8)
-        return pixels
+            return 255
+        if array.dtype.kind not in "biuf":
+            raise DataError(f"{source}: pixels must be numbers, not {array.dtype}.")
+        low, high = np.minimum(low, float(array.min())), np.maximum(high, float(array.max()))
+        sixteen_bits = array.dtype.kind == "u" and array.dtype.itemsize == 2
+    white = deep_white(high) if sixteen_bits and high > 255 else 255 if high >= _DARKEST_BYTES else 1
+    _check_range(low, high, white, source)
+    return white
 
-    def _check(self, low: float, high: float, source: str) -> None:
-        if not (low >= -_SLACK * self.white and high <= (1 + _SLACK) * self.white):  # NaN fails too
-            raise DataError(
-                f"{source}: pixel values run from {low:.3g} to {high:.3g}, so they are neither in [0, 1] nor "
-                f"0–{max(255, self.white)}. "
-                "Give the images as they were before any normalisation, and set 'mean' and 'std' for the model."
-            )
+
+def to_bytes(array: NDArray[Any], white: int, source: str) -> Pixels:
+    if array.dtype == np.uint8:
+        return array
+    values = array.astype(np.float32)
+    _check_range(values.min(), values.max(), white, source)
+    pixels: Pixels = np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
+    return pixels
+
+
+def _check_range(low: float, high: float, white: int, source: str) -> None:
+    if not (low >= -_SLACK * white and high <= (1 + _SLACK) * white):  # NaN fails too
+        raise DataError(
+            f"{source}: pixel values run from {low:.3g} to {high:.3g}, so they are neither in [0, 1] nor "
+            f"0–{max(255, white)}. "
+            "Give the images as they were before any normalisation, and set 'mean' and 'std' for the model."
+        )
 
 
 def deep_white(peak: float) -> int:
@@ -83,7 +79,7 @@ def array_split(images: Callable[[], Iterator[NDArray[Any]]], shape: tuple[int, 
     axis = channel_axis(shape[1:], labels.source)
     if shape[0] != len(labels):
         raise DataError(f"{labels.source} has {shape[0]} images but {len(labels)} labels.")
-    scale = Scale.of(images(), labels.source)
-    if scale.white > 255:  # scaled when decoded, by a depth that the splits share
+    white = white_of(images(), labels.source)
+    if white > 255:  # scaled when decoded, by a depth that the splits share
         return Split(labels, lambda: (channels_last(image, axis) for image in images()))
-    return Split(labels, lambda: (channels_last(scale.to_bytes(image, labels.source), axis) for image in images()))
+    return Split(labels, lambda: (channels_last(to_bytes(image, white, labels.source), axis) for image in images()))

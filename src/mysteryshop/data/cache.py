@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, SupportsIndex, TypeVar
+from typing import IO, Any, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
-from mysteryshop.data.images import Images, Shape, with_margin
+from mysteryshop.data.images import Images
 from mysteryshop.errors import DataError
 from mysteryshop.files import PARTIAL_SUFFIX, atomic_path, digest_of, write_atomically
 from mysteryshop.progress import console
@@ -35,13 +35,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Decoding:
-    """Images on their way into the cache: `pictures` yields an [H, W, C] array for each label."""
+    """Images on their way into the cache: `pictures` yields an array of `layout` for each label."""
 
     pictures: Iterable[NDArray[np.uint8]]
     labels: NDArray[np.int64]
     classes: tuple[str, ...]
-    shape: Shape
-    margin: int = 0
+    layout: tuple[int, int, int]  # height and width with the margin, then channels
+    margin: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +87,12 @@ def cached_images(key: object, decode: Callable[[], Decoding]) -> Images:
     return _entry(key, read, lambda entry: _write_images(entry, decode()))
 
 
+def write_npy(file: IO[bytes], dimensions: tuple[int, ...], pictures: Iterable[NDArray[np.uint8]]) -> None:
+    """A picture at a time, because they need not fit in memory."""
+    npy.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": dimensions})
+    file.writelines(picture.tobytes() for picture in pictures)
+
+
 def _read_record(entry: Path) -> Any:
     record, digest = json.loads((entry / "record.json").read_bytes())
     if digest_of(record) != digest:
@@ -115,17 +121,15 @@ def _map_images(entry: Path, record: dict[str, Any] | None = None) -> MappedImag
 
 
 def _write_images(entry: Path, decoding: Decoding) -> Images:
-    channels, height, width = with_margin(decoding.shape, decoding.margin)
-    dimensions = (len(decoding.labels), height, width, channels)
+    count, height, width, _ = dimensions = (len(decoding.labels), *decoding.layout)
     needed, free = math.prod(dimensions), shutil.disk_usage(entry).free
     if needed > free:
         raise DataError(
-            f"{dimensions[0]:,} images of {height}×{width} need {needed / 1e9:.1f} GB in {entry}, which has "
+            f"{count:,} images of {height}×{width} need {needed / 1e9:.1f} GB in {entry}, which has "
             f"{free / 1e9:.1f} GB free. Set a smaller 'size', or set MYSTERYSHOP_CACHE to another folder."
         )
     with atomic_path(entry / "pixels.npy") as scratch, scratch.open("wb") as file:
-        npy.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": dimensions})
-        file.writelines(picture.tobytes() for picture in decoding.pictures)
+        write_npy(file, dimensions, decoding.pictures)
     record = {"labels": decoding.labels.tolist(), "classes": decoding.classes, "margin": decoding.margin}
     images = _map_images(entry, record)
     _write_record(entry, record | {"digest": images.digest})  # last, because it marks the entry as complete

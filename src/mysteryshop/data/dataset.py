@@ -109,15 +109,12 @@ def assemble(
 ) -> TaskData:
     sources = [test] if train is None else [train, test]
     stamps = [source.stamp for source in sources]
-    key, survey = (
-        [stamps, settings.classes, settings.height_and_width, settings.channels],
-        partial(_survey, sources, settings),
-    )
-    names, numbers_are_names, dimensions, white = cached_json(key, survey) if all(stamps) else survey()
-    classes = ClassList(tuple(names), numbers_are_names)
-    # The survey has not seen the extra images, whose bare labels are indices unless the classes are called by numbers.
+    key = [stamps, settings.classes, settings.height_and_width, settings.channels]
+    find = partial(_shared_form, sources, settings)
+    names, numbers_are_names, (channels, height, width), white = cached_json(key, find) if all(stamps) else find()
+    classes, shape = ClassList(tuple(names), numbers_are_names), (channels, height, width)
+    # The extra images had no say in the classes. Their bare labels are indices unless those are called by numbers.
     extra_classes = ClassList(classes.names, numbers_are_names and all(map(str.isdigit, names)))
-    shape = dimensions[0], dimensions[1], dimensions[2]
     return TaskData(
         None if train is None else _images(train, classes, shape, settings, white),
         _images(test, classes, shape, settings, white),
@@ -126,7 +123,7 @@ def assemble(
     )
 
 
-def _survey(sources: Sequence[Source], settings: ImageSettings) -> tuple[tuple[str, ...], bool, Shape, int]:
+def _shared_form(sources: Sequence[Source], settings: ImageSettings) -> tuple[tuple[str, ...], bool, Shape, int]:
     """The class list, the shape and the value of white that the splits will share."""
     from mysteryshop.data.decoding import common_channels, common_size, common_white
 
@@ -142,18 +139,18 @@ def _survey(sources: Sequence[Source], settings: ImageSettings) -> tuple[tuple[s
 def _images(source: Source, classes: ClassList | None, shape: Shape, settings: ImageSettings, white: int = 0) -> Images:
     """Without `classes` or `white`, the source's own are used."""
     stored, stretch = with_margin(shape, settings.margin), not settings.resize
+    layout = (*stored[1:], stored[0])
 
     def decoding() -> Decoding:
         from mysteryshop.data.decoding import common_white, decode
 
         chosen = classes or groups_in(source.split.labels)
         pictures = decode(source, stored, stretch, white or common_white(source.split.pictures()))
-        return Decoding(pictures, chosen.index(source.split.labels), chosen.names, shape, settings.margin)
+        return Decoding(pictures, chosen.index(source.split.labels), chosen.names, layout, settings.margin)
 
     if source.stamp:
         return cached_images([source.stamp, classes and astuple(classes), shape, settings.resize, white], decoding)
     decoded, pixels = decoding(), source.split.pixels
-    layout = (*stored[1:], stored[0])
     if pixels is None or pixels.shape[1:] != layout:
         pixels = torch.empty((len(decoded.labels), *layout), dtype=torch.uint8)
         rows = pixels.numpy()

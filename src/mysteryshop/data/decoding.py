@@ -14,10 +14,10 @@ import numpy as np
 from joblib import cpu_count
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from mysteryshop.data.arrays import Scale, deep_white
+from mysteryshop.data.arrays import deep_white, to_bytes, white_of
 from mysteryshop.data.images import Shape
 from mysteryshop.data.spec import MAX_SIDE
-from mysteryshop.data.splits import Encoded, Picture, Pixels, Source
+from mysteryshop.data.splits import Encoded, Picture, Pixels, Source, reading
 from mysteryshop.errors import DataError
 from mysteryshop.progress import console, track
 
@@ -90,19 +90,25 @@ def fit(
 
     Without `stretch`, it is scaled in proportion until it covers `size`, and its centre is kept.
     """
-    render = partial(_render, size=size, channels=channels, white=white, stretch=stretch)
     if isinstance(picture, Encoded):
         with _opened(picture) as image:
             if size:  # a large JPEG decodes faster at a fraction of its size
                 image.draft(None, (2 * max(size), 2 * max(size)))
             ImageOps.exif_transpose(image, in_place=True)
-            return render(image, picture.name)
-    if isinstance(picture, Image.Image):
-        return render(ImageOps.exif_transpose(picture), "An image")
-    picture = Scale(white).to_bytes(picture, "An image")
-    if picture.shape[:2] == size and picture.shape[2] == channels:
-        return picture
-    return render(Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture), "An image")
+            image = _as_shown(image, white, picture.name)
+    elif isinstance(picture, Image.Image):
+        image = _as_shown(ImageOps.exif_transpose(picture), white, "An image")
+    else:
+        pixels = to_bytes(picture, white, "An image")
+        if pixels.shape[:2] == size and pixels.shape[2] == channels:
+            return pixels
+        image = _as_shown(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), white, "An image")
+    if size and image.size != size[::-1]:
+        method = Image.Resampling.BILINEAR
+        image = image.resize(size[::-1], method) if stretch else ImageOps.fit(image, size[::-1], method)
+    if channels and channels != len(image.mode):
+        image = image.convert("L" if channels == 1 else "RGB")
+    return np.asarray(image).reshape(image.height, image.width, -1)
 
 
 def _map_in_threads(fit_one: Callable[[Picture], Pixels], pictures: Iterator[Picture]) -> Iterator[Pixels]:
@@ -117,43 +123,31 @@ def _map_in_threads(fit_one: Callable[[Picture], Pixels], pictures: Iterator[Pic
             yield from future.result()
 
 
-def _render(
-    image: Image.Image, name: str, size: tuple[int, int] | None, channels: int | None, white: int, stretch: bool
-) -> Pixels:
+def _as_shown(image: Image.Image, white: int, name: str) -> Image.Image:
+    """Opaque, with 8 bits, in grey or RGB."""
     mode = "RGB" if _has_colour(image) else "L"
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255 instead of scaling them
         values = np.asarray(image)
-        scale = Scale.of([values], name) if image.mode == "F" else Scale(white)
-        image = Image.fromarray(scale.to_bytes(values, name))
+        image = Image.fromarray(to_bytes(values, white_of([values], name) if image.mode == "F" else white, name))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode != mode:
-        image = image.convert(mode)
-    if size and image.size != size[::-1]:
-        method = Image.Resampling.BILINEAR
-        image = image.resize(size[::-1], method) if stretch else ImageOps.fit(image, size[::-1], method)
-    if channels and channels != len(mode):
-        image = image.convert("L" if channels == 1 else "RGB")
-    return np.asarray(image).reshape(image.height, image.width, -1)
+    return image if image.mode == mode else image.convert(mode)
 
 
 @contextmanager
 def _opened(picture: Encoded) -> Iterator[Image.Image]:
     too_large = f"{picture.name} has more than {MAX_PIXELS:,} pixels, the limit for one image."
     file = io.BytesIO(picture.content) if isinstance(picture.content, bytes) else picture.content
-    try:
-        with Image.open(file, formats=_FORMATS) as image:
-            if image.height * image.width > MAX_PIXELS:
-                raise DataError(too_large)
-            yield image
-    except DataError:
-        raise
-    except Image.DecompressionBombError:
-        raise DataError(too_large) from None
-    except UnidentifiedImageError:
-        raise DataError(f"{picture.name} is damaged, or is not an image in {', '.join(_FORMATS)} format.") from None
-    except Exception as error:  # each of Pillow's decoders has its own kinds of exception
-        raise DataError(f"Cannot read the image {picture.name}: {error}") from error
+    with reading(f"the image {picture.name}"):
+        try:
+            with Image.open(file, formats=_FORMATS) as image:
+                if image.height * image.width > MAX_PIXELS:
+                    raise DataError(too_large)
+                yield image
+        except Image.DecompressionBombError:
+            raise DataError(too_large) from None
+        except UnidentifiedImageError:
+            raise DataError(f"{picture.name} is damaged, or is not an image in {', '.join(_FORMATS)} format.") from None
 
 
 def _size(picture: Picture) -> tuple[int, int]:

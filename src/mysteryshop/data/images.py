@@ -1,7 +1,7 @@
 """Labelled images, held as one tensor of bytes."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
@@ -42,8 +42,9 @@ class Images:
     @cached_property
     def digest(self) -> str:
         """Identifies the pixels, labels and class names, however they were stored."""
-        blocks = (self.pixels.contiguous().numpy().data, self.labels.contiguous().numpy().data)
-        return content_digest(blocks, self.shape, self.classes)
+        content = hashlib.sha256(self.pixels.contiguous().numpy().data)
+        content.update(self.labels.contiguous().numpy().data)
+        return digest_of(content.hexdigest(), self.shape, self.classes)
 
     def __getstate__(self) -> dict[str, object]:
         # A pickled slice would otherwise carry the whole tensor that it was cut from.
@@ -60,14 +61,6 @@ class Images:
         """The images, or those at `index`, as floats a few at a time."""
         for part in (torch.arange(len(self)) if index is None else index).split(batch_size_for(self.shape)):
             yield self.floats(part)
-
-
-def content_digest(blocks: Iterable[memoryview], shape: Shape, classes: tuple[str, ...]) -> str:
-    """`Images.digest`, from the bytes of the pixels and then of the labels, in blocks of any size."""
-    content = hashlib.sha256()
-    for block in blocks:
-        content.update(block)
-    return digest_of(content.hexdigest(), shape, classes)
 
 
 def with_margin(shape: Shape, margin: int) -> Shape:

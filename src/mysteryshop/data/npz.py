@@ -2,11 +2,10 @@
 
 import math
 import re
-import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+from zipfile import ZipFile
 
 import numpy as np
 from numpy.lib import format as npy
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from mysteryshop.data.arrays import array_split
 from mysteryshop.data.classes import parse_labels
-from mysteryshop.data.splits import SPLIT_NAMES, Column, Request, Split
+from mysteryshop.data.splits import SPLIT_NAMES, Column, Request, Split, reading
 from mysteryshop.errors import DataError, suggest
 
 _WORDS = {
@@ -25,7 +24,7 @@ _CLASS_NAMES = ("classes", "class_names")
 
 
 def open_npz(path: Path, request: Request) -> Split:
-    with _reading(path) as archive:
+    with reading(f"{path} as an .npz archive"), ZipFile(path) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist()]
         image_name = _choose_array(names, "image", request, path)
         label_name = _choose_array(names, "label", request, path)
@@ -58,7 +57,7 @@ def _words(name: str) -> set[str]:
 
 
 def _rows(path: Path, name: str) -> Iterator[NDArray[Any]]:
-    with _reading(path) as archive, archive.open(f"{name}.npy") as member:
+    with reading(f"{path} as an .npz archive"), ZipFile(path) as archive, archive.open(f"{name}.npy") as member:
         shape, fortran_order, dtype = _header(member)
         if fortran_order:  # each image is spread through the whole array
             yield from _load(archive, name)
@@ -67,7 +66,7 @@ def _rows(path: Path, name: str) -> Iterator[NDArray[Any]]:
             yield np.frombuffer(member.read(math.prod(shape[1:]) * dtype.itemsize), dtype).reshape(shape[1:])
 
 
-def _load(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
+def _load(archive: ZipFile, name: str) -> NDArray[Any]:
     with archive.open(f"{name}.npy") as member:
         _header(member)
         member.seek(0)
@@ -82,14 +81,3 @@ def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     if not shape:
         raise ValueError(f"{member.name} holds a single value, not one per image")
     return shape, fortran_order, dtype
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except DataError:
-        raise
-    except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own kinds of exception
-        raise DataError(f"Cannot read {path} as an .npz archive: {error}") from error

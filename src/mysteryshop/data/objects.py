@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from mysteryshop.data.arrays import Scale, array_split, channel_axis, channels_last
+from mysteryshop.data.arrays import array_split, channel_axis, channels_last, to_bytes, white_of
 from mysteryshop.data.classes import parse_labels
 from mysteryshop.data.images import Images
 from mysteryshop.data.sources import find_source, hugging_face_source
@@ -31,9 +31,8 @@ def object_source(data: Any, request: Request, size: tuple[int, int] | None) -> 
 
 def _open(data: Any, name: str, request: Request, size: tuple[int, int] | None) -> Split:
     if isinstance(data, Images):
-        return Split(
-            parse_labels(data.labels.numpy(), name, data.classes), lambda: iter(data.pixels.numpy()), data.pixels
-        )
+        labels = parse_labels(data.labels.numpy(), name, data.classes)
+        return Split(labels, lambda: iter(data.pixels.numpy()), data.pixels)
     if isinstance(data, DataLoader):
         raise DataError(f"Give the DataLoader's dataset as {name}, or a Subset of it, instead of the DataLoader.")
     if hasattr(data, "with_format"):  # a Hugging Face data set, recognised without importing the package
@@ -41,13 +40,13 @@ def _open(data: Any, name: str, request: Request, size: tuple[int, int] | None) 
             raise DataError(f"A streaming data set cannot serve as {name}. Load it with streaming=False.")
         return hugging_face_source(data, name, request).split
     if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple):
-        images, labels = data
+        images, targets = data
         if isinstance(images, np.ndarray | torch.Tensor):
             array = _as_array(images)
-            return array_split(lambda: iter(array), array.shape, parse_labels(_as_array(labels), name))
-        if len(images) != len(labels):
-            raise DataError(f"{name} has {len(images)} images but {len(labels)} labels.")
-        data = list(zip(images, labels, strict=True))
+            return array_split(lambda: iter(array), array.shape, parse_labels(_as_array(targets), name))
+        if len(images) != len(targets):
+            raise DataError(f"{name} has {len(images)} images but {len(targets)} labels.")
+        data = list(zip(images, targets, strict=True))
     if isinstance(data, np.ndarray | torch.Tensor | dict) or not (
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):
@@ -66,15 +65,15 @@ def _read_items(dataset: Any, name: str, size: tuple[int, int] | None) -> Split:
     items = _pairs(dataset, name)
     first = list(islice(items, _ITEMS_FOR_SCALE))
     arrays = [_as_array(image) for image, _ in first if not isinstance(image, Image.Image)]
-    scale = Scale.of(arrays, name) if arrays else Scale(1)
-    white = common_white(image for image, _ in first if isinstance(image, Image.Image))
+    array_white = white_of(arrays, name) if arrays else 1
+    picture_white = common_white(image for image, _ in first if isinstance(image, Image.Image))
     pictures: list[Picture] = []
     labels: list[object] = []
     for image, label in chain(first, items):
         if not isinstance(image, Image.Image):
             array, where = _as_array(image), f"{name}, image {len(labels)}"
-            image = channels_last(scale.to_bytes(array, where), channel_axis(array.shape, where))
-        pictures.append(fit(image, size, None, white))
+            image = channels_last(to_bytes(array, array_white, where), channel_axis(array.shape, where))
+        pictures.append(fit(image, size, None, picture_white))
         labels.append(_as_array(label).tolist())
     while isinstance(dataset, Subset):
         dataset = dataset.dataset

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +33,17 @@ _PREFERRED: dict[Role, tuple[str, ...]] = {
 
 class SeveralSplits(DataError):
     """One set of images was asked of a source that holds more."""
+
+
+@contextmanager
+def reading(what: object) -> Iterator[None]:
+    """Pillow, Arrow, zipfile and NumPy each have many kinds of exception for a damaged file."""
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:
+        raise DataError(f"Cannot read {what}: {error}") from error
 
 
 def split_word(name: str) -> str | None:
@@ -83,11 +95,9 @@ class Request:
                 break
         if found:
             return found[0]
-        raise (
-            unlabelled[0]
-            if unlabelled
-            else DataError(f"{source} has no split to serve as '{self.role}', only: {listed}.")
-        )
+        if unlabelled:
+            raise unlabelled[0]
+        raise DataError(f"{source} has no split to serve as '{self.role}', only: {listed}.")
 
     def _ranked(self, present: Collection[str]) -> Iterator[list[str]]:
         """The usual names come before their look-alikes, such as test_corrupted."""

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mysteryshop.data.classes import Unlabelled, parse_labels
-from mysteryshop.data.splits import Column, Encoded, Request, Split
+from mysteryshop.data.splits import Column, Encoded, Request, Split, reading
 from mysteryshop.errors import DataError, suggest
 
 _USUAL_NAMES = {"image": ("img", "image"), "label": ("label", "labels", "fine_label")}
@@ -29,12 +28,12 @@ class _Table:
     folder: Path
 
     def cells(self, column: str) -> Iterator[Any]:
-        with _reading(self.name):
+        with reading(self.name):
             for batch in self.batches(column):
                 yield from batch.column(column).to_pylist()
 
     def class_names(self, column: str) -> list[str] | None:
-        with _reading(self.name):
+        with reading(self.name):
             metadata = json.loads((self.schema.metadata or {}).get(b"huggingface", b"{}"))
         feature = metadata.get("info", {}).get("features", {}).get(column)
         return feature.get("names") if isinstance(feature, dict) else None
@@ -57,7 +56,7 @@ def _parquet_table(path: Path) -> _Table:
         with pq.ParquetFile(path, buffer_size=_READ_BUFFER, pre_buffer=False) as file:
             yield from file.iter_batches(_ROWS_PER_BATCH, columns=[column], use_threads=False)
 
-    with _reading(str(path)):
+    with reading(path):
         return _Table(str(path), pq.read_schema(path), batches, path.parent)
 
 
@@ -110,11 +109,3 @@ def _pictures(table: _Table, column: str) -> Iterator[Encoded]:
             yield Encoded(name, table.folder / path)
         else:
             raise DataError(f"{name}: the column '{column}' holds neither an image file nor its path.")
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise DataError(f"Cannot read {name}: {error}") from error
