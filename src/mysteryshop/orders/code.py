@@ -5,12 +5,13 @@ import inspect
 import json
 import keyword
 import sys
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from contextlib import chdir
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from importlib.metadata import packages_distributions, version
+from importlib.util import decode_source
 from itertools import count
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
@@ -21,8 +22,9 @@ from mysteryshop.errors import TaskError
 from mysteryshop.files import write_atomically
 from mysteryshop.models.architectures import BUILT_IN, source_files
 from mysteryshop.models.architectures.libraries import LIBRARIES
+from mysteryshop.models.architectures.user_code import imported_names
 from mysteryshop.orders.giveaways import Giveaways
-from mysteryshop.orders.own_files import carry
+from mysteryshop.progress import console
 from mysteryshop.tasks.file import read_task_file
 from mysteryshop.tasks.task import Task
 
@@ -73,14 +75,18 @@ def architecture_code(task: Task, giveaways: Giveaways) -> Code:
     return Code(files, "model", "build_model")
 
 
-def training_script(architecture: Code) -> dict[str, bytes]:
+def training_code(script: Path | None, architecture: Code, giveaways: Giveaways) -> dict[str, bytes]:
+    """The user's `script`, or else the built-in one. The file to run comes first."""
+    if script:
+        return _own_files(script, giveaways)
     return {_free_name("train", architecture.files): Path(train_script.__file__).read_bytes()}
 
 
 def requirements(files: Mapping[str, bytes]) -> str:
     """What the files import. A model library is pinned, because its tensor names change between versions."""
     local = {PurePosixPath(name).parts[0].removesuffix(".py") for name in files}
-    imported = {module for name, content in files.items() if name.endswith(".py") for module in _imports(content)}
+    trees = {PurePosixPath(name): ast.parse(content) for name, content in files.items() if name.endswith(".py")}
+    imported = {parts[0] for place, tree in trees.items() for parts in imported_names(tree, place.parent.parts)}
     lines = {"torch>=" + ".".join(version("torch").split(".")[:2])}
     for module in imported - local - sys.stdlib_module_names - {"torch"}:
         package = _installed_packages().get(module, [module])[0]
@@ -90,14 +96,6 @@ def requirements(files: Mapping[str, bytes]) -> str:
 
 
 _installed_packages = cache(packages_distributions)
-
-
-def _imports(source: bytes) -> Iterator[str]:
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
 
 
 def _own_architecture(task: Task, file: Path, function: str, giveaways: Giveaways) -> Code:
@@ -110,7 +108,7 @@ def _own_architecture(task: Task, file: Path, function: str, giveaways: Giveaway
                 raise TaskError(f"The architecture reads {path}, which must stay with you. Make it do without.")
     if not file.stem.isidentifier() or keyword.iskeyword(file.stem) or giveaways.find(name):
         name = _free_name("model", {path.relative_to(file.parent).as_posix() for path in source_files(file)})
-    files = carry(file, giveaways, rename=name)
+    files = _own_files(file, giveaways, rename=name)
     with TemporaryDirectory() as scratch, chdir(scratch):
         for place, content in files.items():
             write_atomically(Path(place), content)
@@ -138,3 +136,65 @@ def _transformers_config(network: Any, giveaways: Giveaways) -> bytes:
 def _free_name(stem: str, taken: Container[str]) -> str:
     names = (f"{stem}{number if number > 1 else ''}.py" for number in count(1))
     return next(name for name in names if name not in taken)
+
+
+def _own_files(entry: Path, giveaways: Giveaways, rename: str | None = None) -> dict[str, bytes]:
+    """`entry`, then the modules beside it that it imports, by their paths in the order. Unchanged if that is safe."""
+    if not entry.is_file():
+        raise TaskError(f"{entry} is not a file.")
+    files = {}
+    for path in source_files(entry) if entry.suffix == ".py" else [entry]:
+        name = rename if rename and path == entry else path.relative_to(entry.parent).as_posix()
+        giveaways.refuse(name, f"The name of {path}")
+        files[name] = _checked_module(path, name, giveaways) if path.suffix == ".py" else _checked_text(path, giveaways)
+    return files
+
+
+def _checked_text(path: Path, giveaways: Giveaways) -> bytes:
+    content = path.read_bytes()
+    for number, line in enumerate(content.replace(b"\0", b"").decode(errors="replace").splitlines(), 1):  # or UTF-16
+        giveaways.refuse(line, f"{path}, line {number},")
+    return content
+
+
+def _checked_module(path: Path, name: str, giveaways: Giveaways) -> bytes:
+    content = path.read_bytes()
+    tree = ast.parse(content)
+    imports = _TopLevelImports(depth=name.count("/"))
+    imports.visit(_remove_docstrings(tree))
+    for node in ast.walk(tree):
+        for _, value in ast.iter_fields(node):
+            if isinstance(value, str):
+                giveaways.refuse(value, f"{path}, line {getattr(node, 'lineno', 1)},")
+    found = giveaways.find(decode_source(content))
+    if not found and not imports.changed:
+        return content
+    bare = ast.unparse(tree) + "\n"
+    giveaways.refuse(bare, str(path))
+    reason = f"they mention '{found}'" if found else "its relative imports had to be rewritten"
+    console.print(f"{path} goes without its comments and docstrings: {reason}.")
+    return bare.encode()
+
+
+def _remove_docstrings(tree: ast.Module) -> ast.Module:
+    """In place. Any constant that stands alone as a statement counts as one."""
+    for node in ast.walk(tree):
+        for field in ("body", "orelse", "finalbody"):
+            if isinstance(block := getattr(node, field, None), list) and block:
+                kept = [one for one in block if not (isinstance(one, ast.Expr) and isinstance(one.value, ast.Constant))]
+                setattr(node, field, kept or [ast.Pass()])
+    return tree
+
+
+class _TopLevelImports(ast.NodeTransformer):
+    """A task's folder is imported as a package, but an order's is not, so imports that reach it become absolute."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth, self.changed = depth, False
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.stmt:
+        if node.level <= self.depth:
+            return node
+        self.changed = True
+        absolute = ast.ImportFrom(node.module, node.names, 0) if node.module else ast.Import(node.names)
+        return ast.copy_location(absolute, node)

@@ -1,5 +1,6 @@
 """The text of a new task file, with a recipe that suits its data and network."""
 
+import json
 import math
 import re
 
@@ -99,8 +100,6 @@ def _table(name: str, rows: list[Row]) -> str:
 
 
 def _toml(value: Value) -> str:
-    if not isinstance(value, str):
-        return str(value).lower()
-    if re.search("[\ud800-\udfff]", value):
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
         raise TaskError(f"{value!a} is not valid Unicode, so a task file cannot name it. Rename it.")
-    return '"' + re.sub(r'["\\\x00-\x1f\x7f]', lambda match: f"\\u{ord(match[0]):04x}", value) + '"'
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")  # the one escape that only TOML requires

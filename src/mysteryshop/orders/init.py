@@ -1,29 +1,36 @@
 """From images as the user has them to a task file."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from itertools import compress
 from pathlib import Path
+from zipfile import ZipFile
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import ValidationError
 
+from mysteryshop.data.cache import write_npy
 from mysteryshop.data.dataset import assemble, read_dataset
 from mysteryshop.data.decoding import MIXED_SIDE, common_size
-from mysteryshop.data.leaks import refuse_leaks
+from mysteryshop.data.images import Images
+from mysteryshop.data.leaks import image_digests, refuse_leaks
 from mysteryshop.data.sources import find_source
 from mysteryshop.data.spec import DataSpec
 from mysteryshop.data.splits import Request, SeveralSplits, Source
 from mysteryshop.errors import DataError, TaskError
-from mysteryshop.files import PathLike
+from mysteryshop.files import PathLike, atomic_path
 from mysteryshop.hardware import Device, choose_device
 from mysteryshop.models.architectures import build_network
 from mysteryshop.orders.drafting import draft_task
-from mysteryshop.orders.splitting import choose_test_images, write_split
 from mysteryshop.orders.timing import Estimate, estimate_pool
 from mysteryshop.records import Record, explain
 from mysteryshop.tasks.task import Task, load_task
 
 _CLASSES_NAMED = 5
+_TEST_SHARE, _MOST_TEST_IMAGES = 0.2, 10_000
 
 
 class NewTask(Record):
@@ -83,9 +90,9 @@ def init_task(
     split, count = None, len(images)
     with ExitStack() as undo:
         if unsplit:
-            split, is_test = path.with_name(f"{path.stem}-split.npz"), choose_test_images(images)
+            split, is_test = path.with_name(f"{path.stem}-split.npz"), _choose_test_images(images)
             _refuse_existing(split)
-            write_split(split, images, is_test)
+            _write_split(split, images, is_test)
             undo.callback(split.unlink)
             name, count = _seen_from(folder, split), int((~is_test).sum())
             spec = spec.model_copy(update={"train": name, "test": name, "label": None})
@@ -120,6 +127,31 @@ def _unsplit_source(written: str, folder: Path, label: str | None) -> Source | N
         return source if source.split else None
     except SeveralSplits:
         return None
+
+
+def _choose_test_images(images: Images) -> NDArray[np.bool_]:
+    """A mask with the same share of each class. Equal images stay together, whatever their labels."""
+    digests = image_digests(images)
+    distinct: dict[int, list[bytes]] = defaultdict(list)
+    for digest, label in dict(zip(digests, images.labels.tolist(), strict=True)).items():
+        distinct[label].append(digest)
+    share = min(_TEST_SHARE, _MOST_TEST_IMAGES / len(images))
+    held_back: set[bytes] = set()
+    for members in distinct.values():
+        if len(members) > 1:
+            held_back.update(sorted(members)[: max(1, round(share * len(members)))])  # a shuffle that needs no seed
+    if not held_back:
+        raise DataError("No class has two different images, so none can be held back for testing.")
+    return np.array([digest in held_back for digest in digests])
+
+
+def _write_split(path: Path, images: Images, is_test: NDArray[np.bool_]) -> None:
+    pixels, labels = images.pixels.numpy(), images.labels.numpy()
+    with atomic_path(path) as scratch, scratch.open("w+b") as file:
+        np.savez(file, classes=images.classes, y_train=labels[~is_test], y_test=labels[is_test])
+        for name, mask in (("x_train.npy", ~is_test), ("x_test.npy", is_test)):
+            with ZipFile(file, "a") as archive, archive.open(name, "w", force_zip64=True) as member:
+                write_npy(member, (int(mask.sum()), *pixels.shape[1:]), compress(pixels, mask))
 
 
 def _seen_from(folder: Path, given: PathLike) -> str:

@@ -2,13 +2,12 @@
 
 import json
 import re
-import secrets
 import shutil
 import unicodedata
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import safetensors.torch
@@ -20,9 +19,8 @@ from mysteryshop.data.leaks import refuse_leaks
 from mysteryshop.errors import MysteryshopError, TaskError
 from mysteryshop.files import PARTIAL_SUFFIX, PathLike
 from mysteryshop.models.checkpoints import plain_tensors
-from mysteryshop.orders.code import Code, architecture_code, requirements, training_script
+from mysteryshop.orders.code import Code, architecture_code, requirements, training_code
 from mysteryshop.orders.giveaways import Giveaways
-from mysteryshop.orders.own_files import carry
 from mysteryshop.progress import console, track
 from mysteryshop.records import Record
 from mysteryshop.tasks.task import Task, TaskLike, load_task
@@ -75,7 +73,8 @@ def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None
     class_folders = _class_folders(task.classes)
     architecture = architecture_code(task, giveaways)
     config = _config(task, architecture, class_folders)
-    training = training_script(architecture) if script is None else carry(Path(script).expanduser(), giveaways)
+    script = None if script is None else Path(script).expanduser()
+    training = training_code(script, architecture, giveaways)
     entry = next(iter(training))
     code = _merged(architecture.files, training)
     readme = _README.format(
@@ -90,16 +89,21 @@ def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None
     if task.start_from:
         files[_INITIAL_WEIGHTS] = _initial_weights(task)
 
-    with _atomic_folder(folder) as scratch:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(suffix=PARTIAL_SUFFIX, prefix=".", dir=folder.parent) as temporary:
+        scratch = Path(temporary, "order")  # the temporary folder itself is closed to other users
         for name, content in files.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).write_bytes(content)
         if script is not None:
-            shutil.copymode(Path(script).expanduser(), scratch / entry)
+            shutil.copymode(script, scratch / entry)
         _write_images(train, [scratch / name for name in class_folders])
         if extra := task.data.extra:
             np.save(scratch / _EXTRA["images"], extra.pixels.numpy())
             np.save(scratch / _EXTRA["labels"], extra.labels.numpy())
+        if folder.exists():
+            folder.rmdir()  # fails if files have appeared since the check
+        scratch.rename(folder)
     if found := giveaways.find(folder.name):
         console.print(f"The folder's name contains '{found}'. Rename it before you send it.")
     return Order(path=str(out), script=entry, images=len(train), classes=len(task.classes), files=sorted(files))
@@ -150,16 +154,3 @@ def _write_images(train: Images, folders: list[Path]) -> None:
     digits, pixels = len(str(len(train))), train.pixels.squeeze(3).numpy()
     for index, label in enumerate(track(train.labels.tolist(), "Writing images", len(train))):
         Image.fromarray(pixels[index]).save(folders[label] / f"{index:0{digits}}.png")
-
-
-@contextmanager
-def _atomic_folder(folder: Path) -> Iterator[Path]:
-    scratch = folder.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
-    scratch.mkdir(parents=True)
-    try:
-        yield scratch
-        if folder.exists():
-            folder.rmdir()  # fails if files have appeared since the check
-        scratch.rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)

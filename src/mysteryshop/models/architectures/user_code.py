@@ -105,10 +105,10 @@ def _code_with_siblings(file: Path) -> dict[Path, str]:
 def _parsed(source: bytes, place: Path) -> tuple[str, Sequence[Sequence[str]]]:
     """A module's code without comments or layout, and the names that it imports. `place` is within the folder."""
     tree = ast.parse(source, str(place))
-    return ast.unparse(tree), list(_imported_names(tree, place.parent.parts))
+    return ast.unparse(tree), list(imported_names(tree, place.parent.parts))
 
 
-def _imported_names(tree: ast.Module, package: Sequence[str]) -> Iterator[list[str]]:
+def imported_names(tree: ast.Module, package: Sequence[str]) -> Iterator[list[str]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
