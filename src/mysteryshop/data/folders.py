@@ -30,13 +30,7 @@ def class_folders(parent: Path, folders: Iterable[Path]) -> Listing:
 def read_folder(root: Path, images: list[str], tables: list[Path], request: Request) -> Listing:
     """`images` and `tables` are all those under `root`."""
     finder = ImageFinder(root, images)
-    # A contest's sample of answers has made-up labels, and most text files are no tables.
-    tables = [table for table in tables if "submission" not in table.name.lower()]
-    tables = [
-        table
-        for table in tables
-        if table.suffix != ".txt" or split_word(table.stem) or re.search("label|annot", table.stem)
-    ]
+    tables = [table for table in tables if _may_hold_labels(table)]
 
     def label_files(paths: Iterable[Path], wanted: set[str]) -> list[LabelFile]:
         found = [table for path in paths if (table := parse_label_file(path, finder, request))]
@@ -63,7 +57,7 @@ def read_folder(root: Path, images: list[str], tables: list[Path], request: Requ
         else:
             beside = [table for table in tables if table.stem == "metadata" or not _in_class(table, folder, classes)]
             found = label_files((table for table in beside if table.suffix != ".txt"), set(own))
-            overruled, doubt = _compare(found, folder, classes, request)
+            overruled, doubt = _compare(found, classes, request)
         if overruled and (false or not held or any(any(table.labels.values()) for table in found)):
             named = {file: table.path.stem for table in found if split_word(table.path.stem) for file in table.labels}
             splits = named | {file: split for table in found for file, split in table.splits.items()}
@@ -76,7 +70,9 @@ def read_folder(root: Path, images: list[str], tables: list[Path], request: Requ
                 f"{folder} {cause}, and no table in {root} labels them. Name the folder that holds a folder per class, "
                 "or a CSV file with the columns 'image' and 'label'."
             )
-        return replace(_listing(folder, classes), doubt=doubt or _doubt(folder, classes, len(own), in_split))
+        if doubt := doubt or _doubt(folder, classes, len(own), in_split):
+            doubt += f" Or, if the folders of images in {folder} are the classes, give '{folder / '*'}', in quotes."
+        return replace(_listing(folder, classes), doubt=doubt)
 
     folder = root
     while not (splits := _split_folders(folder, images)) and len(held := _groups(folder, images)) == 1:
@@ -84,6 +80,12 @@ def read_folder(root: Path, images: list[str], tables: list[Path], request: Requ
     if splits:
         return request.open_split(splits, lambda name: read(folder / name, True), folder)
     return read(root, False)
+
+
+def _may_hold_labels(table: Path) -> bool:
+    """A contest's sample of answers has made-up labels, and most text files are no tables."""
+    named_so = bool(split_word(table.stem) or re.search("label|annot", table.stem))
+    return "submission" not in table.name.lower() and (table.suffix != ".txt" or named_so)
 
 
 def _split_folders(folder: Path, images: list[str]) -> list[str]:
@@ -117,7 +119,7 @@ def _classes(folder: Path, images: list[str]) -> Groups:
     return {name: held.get(name, []) for name in _subfolders(folder)}
 
 
-def _compare(tables: list[LabelFile], folder: Path, classes: Groups, request: Request) -> tuple[bool, str | None]:
+def _compare(tables: list[LabelFile], classes: Groups, request: Request) -> tuple[bool, str | None]:
     """Whether the tables overrule the folders, and otherwise the doubt that they raise."""
     places = {image: name for name, members in classes.items() for image in members}
     pairs = Counter((places.get(file), label) for one in tables for file, label in one.labels.items() if label)
@@ -128,38 +130,26 @@ def _compare(tables: list[LabelFile], folder: Path, classes: Groups, request: Re
             for one in tables
             if one.problem and not pairs and (not one.labels or re.search("metadata|label", one.path.stem))
         ]
-        return False, f"{unread[0]} {_folders_anyway(folder)}" if unread else None
+        return False, str(unread[0]) if unread else None
     labelling = [table for table in tables if any(table.labels.values())]
     unrelated = 2 * pairs.total() >= len(places) and all(
         sum(side.values()) < _AGREEMENT * pairs.total() for side in sides
     )
     if any(not table.guessed and (unrelated or request.label or table.path.stem == "metadata") for table in labelling):
         return True, None
-    return (
-        False,
-        f"{labelling[0].path} and the folders give different classes. Name that file. {_folders_anyway(folder)}",
-    )
+    return False, f"{labelling[0].path} and the folders give different classes. Name that file."
 
 
 def _doubt(folder: Path, classes: Groups, count: int, in_split: bool) -> str | None:
     for name, members in classes.items():
         parents = {image.rpartition(os.sep)[0] for image in members}
         if len(parents) > 1 and str(folder / name) not in parents and not in_split:
-            cause = f"{folder / name} holds only further folders. Name the folder that holds a folder per class."
-        elif _SUSPECT.fullmatch(name) if members else entries_of(folder / name):
-            cause = f"{folder / name} does not look like a class. Move it, or name a CSV file of images and labels."
-        else:
-            continue
-        return f"{cause} {_folders_anyway(folder)}"
+            return f"{folder / name} holds only further folders. Name the folder that holds a folder per class."
+        if _SUSPECT.fullmatch(name) if members else entries_of(folder / name):
+            return f"{folder / name} does not look like a class. Move it, or name a CSV file of images and labels."
     if count > 2 * sum(map(len, classes.values())):
-        return (
-            f"Most images in {folder} are in no subfolder. Name a CSV file that labels them. {_folders_anyway(folder)}"
-        )
+        return f"Most images in {folder} are in no subfolder. Name a CSV file that labels them."
     return None
-
-
-def _folders_anyway(folder: Path) -> str:
-    return f"Or, if the folders of images in {folder} are the classes, give '{folder / '*'}', in quotes."
 
 
 def _listing(folder: Path, classes: Groups) -> Listing:

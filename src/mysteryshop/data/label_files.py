@@ -137,15 +137,10 @@ def parse_label_file(path: Path, finder: ImageFinder, request: Request) -> Label
         rows = rows[1:]
 
     def likeness(place: int) -> tuple[bool, bool, bool, bool, int]:
+        """How much a column looks like that of the images, by the weightiest sign first."""
         name, found = header[place], {cells[place] for _, cells in rows if finder.find(cells[place], path)}
-        usual = bool(_IMAGE_HEADING.fullmatch(heading(name)))
-        return (
-            bool(found and name),
-            name == request.image,
-            any(map(_is_file_name, found)),
-            usual,
-            len(found) - (heading(name) == "id"),
-        )
+        has_suffixes, usual = any(map(_is_file_name, found)), bool(_IMAGE_HEADING.fullmatch(heading(name)))
+        return bool(found and name), name == request.image, has_suffixes, usual, len(found) - (heading(name) == "id")
 
     image = max(range(len(header)), key=likeness, default=None)
     if image is None or not likeness(image)[0]:
@@ -206,19 +201,16 @@ def _parse(cells: list[str], source: str) -> Labels:
     numbers = [int(number) for cell in cells if (number := whole_number(cell))]
     if len(numbers) == len(cells) and max(numbers) < MAX_CLASSES:
         return replace(parse_labels(numbers, source), codes=True)
-    counts, spellings = Counter(unicodedata.normalize("NFC", cell) for cell in cells), dict[str, str]()
-    for name, count in counts.items():
+    cells = [unicodedata.normalize("NFC", cell) for cell in cells]
+    spellings: dict[str, str] = {}
+    for name, count in Counter(cells).items():
         plain = unicodedata.normalize("NFKC", name).rstrip(".")
         if (other := spellings.setdefault(plain.casefold() if len(plain) > 1 else plain, name)) != name:
             raise DataError(f"{source} has the labels '{other}' and '{name}'. Spell each class in one way.")
-        if (
-            numbers
-            and count + len(numbers) == len(cells)
-            and (count == 1 or name.startswith("#"))
-            and not name.isdigit()
-        ):
+        among_numbers = bool(numbers) and count + len(numbers) == len(cells) and not name.isdigit()
+        if among_numbers and (count == 1 or name.startswith("#")):
             raise DataError(f"{source} has the label '{name}' where all others are numbers. Correct it.")
-    return parse_labels([unicodedata.normalize("NFC", cell) for cell in cells], source)
+    return parse_labels(cells, source)
 
 
 def _is_file_name(cell: str) -> bool:

@@ -112,9 +112,8 @@ def _repository(shards: list[Path], folder: Path, request: Request) -> Source:
         return request.open_split(splits, lambda name: _parquet(splits[name], folder / name, request), folder)
     source = _parquet(shards, folder, request)
     if len({shard.parent for shard in shards}) > 1:
-        return replace(
-            source, doubt=f"{folder} has parquet files in several folders. Name one, or all as '{folder}/**/*'."
-        )
+        doubt = f"{folder} has parquet files in several folders. Name one, or all as '{folder}/**/*'."
+        return replace(source, doubt=doubt)
     return source
 
 
