@@ -16,7 +16,6 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -316,6 +315,8 @@ def train_steps(
 
 def load_images(config: Settings) -> Batch:
     """Sorted by file name across the classes."""
+    from PIL import Image
+
     suffixes = Image.registered_extensions()
     files = sorted(
         (path.name, label, path)

@@ -275,6 +275,27 @@ def test_doubtful_folders_serve_a_written_task_and_a_pattern():
     assert_true_classes("set/*", PETS, 12, 3)
 
 
+@pytest.mark.parametrize(
+    ("name", "encoding", "row"),
+    [
+        ("labels.txt", "utf-16", "{i}.png\t{pet}"),
+        ("labels.json", "utf-8", '"{i}.png": "{pet}",'),
+        ("labels.xlsx", "utf-8", "PK"),
+    ],
+)
+def test_labels_that_cannot_be_read_are_not_passed_over_for_the_folders(name, encoding, row):
+    images("site{half}/{i}.png")
+    Path("set", name).write_text("\n".join(row.format(**one) for one in fields(5)), encoding)
+    with pytest.raises(DataError, match=f"{name} seems to label the images"):
+        init_task("set")
+
+
+def test_a_list_of_the_classes_is_harmless():
+    images("{pet}/{i}.png")
+    Path("set/labels.txt").write_text("\n".join(PETS))
+    assert_true_classes("set", PETS, 12, 3)
+
+
 def test_classes_may_be_called_like_splits():
     for name in ("bullet_train", "test_tube", "cat", "dog", "train", "valid_ticket", "eel", "fox", "gnu"):
         images(name + "/{i}.png", 1)

@@ -5,6 +5,7 @@ import pytest
 from data.samples import encode, names_of, noise, read, write, write_folder, write_parquet
 from PIL import Image
 
+from mysteryshop import init_task
 from mysteryshop.data.dataset import as_images, gather_data
 from mysteryshop.errors import DataError
 
@@ -68,6 +69,13 @@ def test_look_alike_splits_stay_apart(tmp_path, shard):
     data = read(tmp_path, "repo", train="repo")
     np.testing.assert_array_equal(data.train.pixels, noise(2, seed=0))
     np.testing.assert_array_equal(data.test.pixels, noise(2, seed=1))
+
+
+def test_a_download_that_lacks_a_shard_drafts_no_task(tmp_path):
+    for name in ("train-00000-of-00002", "test-00000-of-00001"):
+        write_parquet(tmp_path / f"repo/{name}.parquet", noise(2), label=[0, 1])
+    with pytest.raises(DataError, match="has 1 of its 2 parquet files"):
+        init_task(tmp_path / "repo", out=tmp_path / "task.toml")
 
 
 def test_configs_are_never_merged(tmp_path):

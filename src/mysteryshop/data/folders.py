@@ -17,6 +17,7 @@ Groups = dict[str, list[str]]  # image files, by the name of a folder
 _STORAGE = re.compile(r"(jpeg)?images|imgs?|jpg|annotations|unlabell?ed|.*images[\W_]*(part)?[\W_]*\d{1,3}", re.I)
 _PORTION = re.compile(r"(.*[\W_])?(part|batch|shard|chunk|fold|set|dir|folder)[\W_]*\d+", re.I)
 _SUSPECT = re.compile(f"{_PORTION.pattern}|{MASK_FOLDERS.pattern}|test|testing|training|val|validation", re.I)
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers", ".mat")
 _AGREEMENT = 0.9  # a table that agrees this far with the folders only corrects or refines them
 
 
@@ -56,7 +57,9 @@ def read_folder(root: Path, images: list[str], tables: list[Path], request: Requ
             overruled, doubt = bool(found), None
         else:
             beside = [table for table in tables if table.stem == "metadata" or not _in_class(table, folder, classes)]
-            found = label_files((table for table in beside if table.suffix != ".txt"), set(own))
+            found = label_files(
+                (table for table in beside if table.suffix != ".txt" or "label" in table.stem), set(own)
+            )
             overruled, doubt = _compare(found, classes, request)
         if overruled and (false or not held or any(any(table.labels.values()) for table in found)):
             named = {file: table.path.stem for table in found if split_word(table.path.stem) for file in table.labels}
@@ -70,7 +73,8 @@ def read_folder(root: Path, images: list[str], tables: list[Path], request: Requ
                 f"{folder} {cause}, and no table in {root} labels them. Name the folder that holds a folder per class, "
                 "or a CSV file with the columns 'image' and 'label'."
             )
-        if doubt := doubt or _doubt(folder, classes, len(own), in_split):
+        unread = (path for path in (*root.glob("*"), *folder.glob("*")) if path not in {table.path for table in found})
+        if doubt := doubt or _doubt(folder, classes, len(own), in_split) or _unread_labels(unread, own):
             doubt += f" Or, if the folders of images in {folder} are the classes, give '{folder / '*'}', in quotes."
         return replace(_listing(folder, classes), doubt=doubt)
 
@@ -138,6 +142,21 @@ def _compare(tables: list[LabelFile], classes: Groups, request: Request) -> tupl
     if any(not table.guessed and (unrelated or request.label or table.path.stem == "metadata") for table in labelling):
         return True, None
     return False, f"{labelling[0].path} and the folders give different classes. Name that file."
+
+
+def _unread_labels(paths: Iterable[Path], images: list[str]) -> str | None:
+    """A file that says by its name that it labels images, in a form that is not read. A list of classes is harmless."""
+    names = [Path(image).name.encode() for image in images[:: 1 + len(images) // 10]]
+    for path in paths:
+        if (
+            re.search("label|metadata", path.stem, re.I)
+            and path.is_file()
+            and path.suffix.lower() not in IMAGE_SUFFIXES
+        ):
+            content = path.read_bytes().replace(b"\0", b"")  # as in UTF-16
+            if path.suffix.lower() in _WORKBOOKS or sum(name in content for name in names) > len(names) / 2:
+                return f"{path} seems to label the images, but cannot be read. Save it as 'CSV UTF-8'."
+    return None
 
 
 def _doubt(folder: Path, classes: Groups, count: int, in_split: bool) -> str | None:

@@ -137,7 +137,11 @@ def _parquet(shards: list[Path], name: Path, request: Request) -> Source:
 
         return open_parquet(shards, str(name), request)
 
-    return _table(str(name), shards, request, read)
+    source, total = _table(str(name), shards, request, read), re.search(r"-\d{5}-of-(\d{5})", shards[0].stem)
+    if total and len(shards) < int(total[1]) and not name.is_file():
+        doubt = f"{name} has {len(shards)} of its {int(total[1])} parquet files. Fetch the rest, or name one file."
+        return replace(source, doubt=doubt)
+    return source
 
 
 def _named_dataset(written: str, folder: Path, request: Request) -> Source:

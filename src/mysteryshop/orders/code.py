@@ -1,7 +1,6 @@
 """The code in an order: the architecture, the training script, and the packages that they need."""
 
 import ast
-import inspect
 import json
 import keyword
 import sys
@@ -9,7 +8,6 @@ from collections.abc import Container, Mapping
 from contextlib import chdir
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib import import_module
 from importlib.metadata import packages_distributions, version
 from importlib.util import decode_source
 from itertools import count
@@ -20,21 +18,14 @@ from typing import Any
 from mysteryshop import train_script
 from mysteryshop.errors import TaskError
 from mysteryshop.files import write_atomically
-from mysteryshop.models.architectures import BUILT_IN, source_files
+from mysteryshop.models.architectures import source_files
 from mysteryshop.models.architectures.libraries import LIBRARIES
 from mysteryshop.models.architectures.user_code import imported_names
 from mysteryshop.orders.giveaways import Giveaways
 from mysteryshop.progress import console
 from mysteryshop.tasks.file import read_task_file
+from mysteryshop.tasks.portable import GENERATED, generated_module
 from mysteryshop.tasks.task import Task
-
-_TRANSFORMERS = """\
-from pathlib import Path
-
-from transformers import AutoConfig, AutoModelForImageClassification
-
-config = AutoConfig.from_pretrained(Path(__file__).parent / "architecture", num_labels={classes})
-"""
 
 
 @dataclass(frozen=True)
@@ -50,29 +41,18 @@ def architecture_code(task: Task, giveaways: Giveaways) -> Code:
     name = task.architecture
     if not isinstance(name, str):
         raise TaskError("An order needs the architecture's source. Put it in a file, and name it 'file.py:function'.")
-    shape, classes = task.data.shape, len(task.classes)
-    library, _, model = name.partition(":")
-    files = {}
-    if name in BUILT_IN:
-        source = Path(inspect.getfile(BUILT_IN[name])).read_text(encoding="utf-8")
-        call = f"{BUILT_IN[name].__name__}({shape}, {classes})"
-    elif library == "transformers":  # its name may be a path on this machine
-        files["architecture/config.json"] = _transformers_config(task.template, giveaways)
-        source = _TRANSFORMERS.format(classes=classes)
-        call = "AutoModelForImageClassification.from_config(config).float()"
-    elif library in LIBRARIES:
-        if model.startswith("local-dir:"):
-            raise TaskError(f"An order cannot carry '{name}'. Give timm's own name for the model.")
-        giveaways.refuse(model, "The architecture's name")
-        make = LIBRARIES[library](import_module(library), model, shape, classes, task.folder)
-        arguments = [*map(repr, make.args), *(f"{key}={value!r}" for key, value in make.keywords.items())]
-        source = f"from {library}.models import {make.func.__name__}\n"
-        call = f"{make.func.__name__}({', '.join(arguments)})"
-    else:
+    if (source := generated_module(task)) is None:
         file, _, function = name.rpartition(":")
         return _own_architecture(task, task.folder / file, function, giveaways)
-    files["model.py"] = f"{source}\n\ndef build_model():\n    return {call}\n".encode()
-    return Code(files, "model", "build_model")
+    library, _, model = name.partition(":")
+    files = {f"{GENERATED['module']}.py": source}
+    if library == "transformers":  # its name may be a path on this machine
+        files["architecture/config.json"] = _transformers_config(task.template, giveaways)
+    elif model.startswith("local-dir:"):
+        raise TaskError(f"An order cannot carry '{name}'. Give timm's own name for the model.")
+    else:
+        giveaways.refuse(model, "The architecture's name")
+    return Code(files, **GENERATED)
 
 
 def training_code(script: Path | None, architecture: Code, giveaways: Giveaways) -> dict[str, bytes]:

@@ -5,7 +5,6 @@ import re
 import shutil
 import unicodedata
 from collections.abc import Collection
-from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,9 +22,9 @@ from mysteryshop.orders.code import Code, architecture_code, requirements, train
 from mysteryshop.orders.giveaways import Giveaways
 from mysteryshop.progress import console, track
 from mysteryshop.records import Record
+from mysteryshop.tasks.portable import INITIAL_WEIGHTS, network_settings
 from mysteryshop.tasks.task import Task, TaskLike, load_task
 
-_INITIAL_WEIGHTS = "pretrained.safetensors"
 _EXTRA = {"images": "extra_images.npy", "labels": "extra_labels.npy"}
 _LONGEST_FOLDER_NAME = 40
 
@@ -87,7 +86,7 @@ def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None
     texts = {"README.md": readme, "requirements.txt": requirements(code), "config.json": config}
     files = _merged(code, {name: text.encode() for name, text in texts.items()})
     if task.start_from:
-        files[_INITIAL_WEIGHTS] = _initial_weights(task)
+        files[INITIAL_WEIGHTS] = _initial_weights(task)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(suffix=PARTIAL_SUFFIX, prefix=".", dir=folder.parent) as temporary:
@@ -122,13 +121,8 @@ def _class_folders(classes: tuple[str, ...]) -> list[str]:
 def _config(task: Task, architecture: Code, class_folders: list[str]) -> str:
     config = {
         "model": {"module": architecture.module, "function": architecture.function},
-        "input_shape": task.data.shape,
-        "margin": task.data.test.margin,
+        **network_settings(task),
         "extra": _EXTRA if task.data.extra else None,
-        "mean": [float(value) for value in task.mean],
-        "std": [float(value) for value in task.std],
-        "network": asdict(task.wiring),
-        "initial_weights": _INITIAL_WEIGHTS if task.start_from else None,
         "training": task.recipe.model_dump() if task.recipe else None,
         "classes": [{"name": name, "folder": folder} for name, folder in zip(task.classes, class_folders, strict=True)],
     }

@@ -1,11 +1,7 @@
 """From what the user hands over, a file, a module or a function, to a subject that detectors can examine."""
 
-import inspect
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
-from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import TypedDict, cast
 
@@ -15,13 +11,14 @@ from torch import nn
 from mysteryshop.errors import ModelError
 from mysteryshop.files import PathLike
 from mysteryshop.models.access import Access, ScoreFunction
-from mysteryshop.models.architectures import BUILT_IN, source_files
-from mysteryshop.models.architectures.libraries import LIBRARIES, plain_name
+from mysteryshop.models.architectures import source_files
+from mysteryshop.models.architectures.libraries import plain_name
 from mysteryshop.models.checkpoints import read_checkpoint, read_module, weights_digest
 from mysteryshop.models.checkpoints.configs import Usage
 from mysteryshop.models.pretrained import HUB_PREFIX
 from mysteryshop.runtime.cache import Cache
 from mysteryshop.runtime.subject import Subject
+from mysteryshop.tasks.portable import GENERATED, generated_module, network_settings
 from mysteryshop.tasks.task import Task
 from mysteryshop.verdicts.results import ModelResult, shown_path
 
@@ -84,10 +81,8 @@ def read_delivery(
 
 def _usage(task: Task, path: Path) -> Usage:
     name, shape = plain_name(str(task.architecture)), task.data.shape
-    model = {"function": name.rpartition(":")[2]} if ".py:" in name else {"module": "model", "function": "build_model"}
-    order = {"model": model, "input_shape": shape, "margin": task.data.test.margin, "network": asdict(task.wiring)}
-    order |= {"mean": list(task.mean), "std": list(task.std), "classes": [{"name": label} for label in task.classes]}
-    order["initial_weights"] = "pretrained.safetensors" if task.start_from else None
+    model = {"function": name.rpartition(":")[2]} if ".py:" in name else GENERATED
+    order = network_settings(task) | {"model": model, "classes": [{"name": label} for label in task.classes]}
     sources = filter(None, (name.partition("transformers:")[2], (task.start_from or "").removeprefix(HUB_PREFIX)))
     names = [form for source in sources for form in (source, source.partition("@")[0], str(task.folder / source))]
 
@@ -99,22 +94,11 @@ def _usage(task: Task, path: Path) -> Usage:
 
 def _code(task: Task) -> dict[str, bytes]:
     """The architecture's Python files, as an order carries them. The one that it generates has no name of its own."""
-    name, arguments = str(task.architecture), (task.data.shape, len(task.classes))
-    library, _, model = name.partition(":")
-    if ".py:" in name:
-        file = task.folder / name.rpartition(":")[0]
-        modules = (path for path in source_files(file) if path.suffix == ".py")
-        return {path.relative_to(file.parent).as_posix(): path.read_bytes() for path in modules}
-    if name in BUILT_IN:
-        make = partial(BUILT_IN[name], *arguments)
-        source = inspect.getsource(import_module(make.func.__module__))
-    elif library in ("timm", "torchvision"):
-        make = LIBRARIES[library](import_module(library), model, *arguments, task.folder)
-        source = f"from {library}.models import {make.func.__name__}"
-    else:
-        return {}
-    given = [*map(repr, make.args), *(f"{key}={value!r}" for key, value in make.keywords.items())]
-    return {"": f"{source}\ndef build_model(): return {make.func.__name__}({', '.join(given)})".encode()}
+    if ".py:" not in (name := str(task.architecture)):
+        return {"": source} if (source := generated_module(task)) else {}
+    file = task.folder / name.rpartition(":")[0]
+    modules = (path for path in source_files(file) if path.suffix == ".py")
+    return {path.relative_to(file.parent).as_posix(): path.read_bytes() for path in modules}
 
 
 def failure(delivery: Delivery, error: ModelError) -> ModelResult:
