@@ -109,7 +109,7 @@ try:
 except PermissionError as error:
     told["peek"] = str(error)
 
-cluster.code_digest = lambda: "another version"
+cluster.package_digest = lambda: "another version"
 command("other-version", "scan", *models, "--task", "task.toml")
 print(json.dumps(told))
 """

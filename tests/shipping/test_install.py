@@ -19,7 +19,7 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-NEEDS_AN_EXTRA = {"parcel.py"}  # imported only once Ray is
+NEEDS_AN_EXTRA = {"transport.py"}  # imported only once Ray is
 
 
 def call(*command, cwd, **variables):
