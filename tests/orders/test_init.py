@@ -13,7 +13,12 @@ from PIL import Image
 
 from mysteryshop import MysteryshopError, init_task, load_task
 from mysteryshop.cli import run
+from mysteryshop.detectors import DETECTORS
+from mysteryshop.detectors.base import Context
+from mysteryshop.models.classifier import Classifier
 from mysteryshop.orders import timing
+from mysteryshop.pools.pool import DEFAULT_DETECTOR
+from mysteryshop.verdicts.recipe_check import recipe_measurements
 
 
 @pytest.fixture(autouse=True)
@@ -133,6 +138,22 @@ def test_the_estimate_scales_one_step_to_the_whole_pool(tmp_path, monkeypatch):
     estimate = init_task(photos(tmp_path / "photos", (20, 20, 10))).estimate
     assert load_task("task.toml").recipe.epochs == 30  # of two steps each
     assert (estimate.models, estimate.seconds_per_model, estimate.seconds) == (33, 30, 9 * 30)
+    assert estimate.audit_seconds == pytest.approx(10 * sum(timing.audit_passes(load_task("task.toml"))) * 0.5 / 64)
+
+
+def test_the_estimate_counts_the_images_that_an_audit_really_uses(tmp_path, monkeypatch):
+    init_task(photos(tmp_path / "photos", (40, 40, 40)), outside=photos(tmp_path / "others", seed=9))
+    task, seen, forward = load_task("task.toml"), [0, 0], Classifier.forward
+
+    def counting(model, images):
+        seen[images.requires_grad] += len(images)
+        return forward(model, images)
+
+    context, model = Context(task, 0, range(3)), task.untrained(0).freeze()
+    monkeypatch.setattr(Classifier, "forward", counting)
+    for measurement in (*DETECTORS.make(DEFAULT_DETECTOR).measurements(context), *recipe_measurements(context)[1:]):
+        measurement.compute(model)
+    assert seen == pytest.approx(timing.audit_passes(task), rel=0.05)
 
 
 @pytest.mark.parametrize("name", ["task.toml", "task-split.npz"])

@@ -18,8 +18,12 @@ if TYPE_CHECKING:
 def init(
     data: Annotated[str, Argument(metavar="DATA", help="Class folders, images with a label file, parquet or .npz.")],
     architecture: Annotated[
-        str, Option(metavar="NAME", help="Built in, file.py:function, timm:NAME and so on.")
-    ] = "small-cnn",
+        str | None,
+        Option(metavar="NAME", help="Built in (small-cnn by default), file.py:function, timm:NAME and so on."),
+    ] = None,
+    start_from: Annotated[
+        str | None, Option(metavar="WEIGHTS", help="A model to fine-tune: hf:OWNER/NAME, a folder or a file.")
+    ] = None,
     out: Annotated[Path, Option(metavar="FILE", help="The task file. It must not exist.")] = Path("task.toml"),
     outside: Annotated[str | None, Option(metavar="DATA", help="Groups of images from outside the task.")] = None,
     size: Annotated[str | None, Option(metavar="SIDE|HxW", help="Resize the images.")] = None,
@@ -28,13 +32,14 @@ def init(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Write a task file for your images, and estimate how long its pool will take."""
+    """Write a task file for your images, and estimate how long its pool and first audit will take."""
     sides = None if size is None else _height_and_width(size)
     with working():
         result = mysteryshop.init_task(
             data,
             out,
             architecture=architecture,
+            start_from=start_from,
             outside=outside,
             size=sides,
             label=label,
@@ -78,6 +83,7 @@ def _show_task(task: "NewTask") -> None:
         f"Wrote {task.path}: {len(task.classes)} classes, {task.train_images:,} training and {task.test_images:,} "
         f"test images, {height}×{width}, {'grey' if channels == 1 else 'colour'}."
     )
+    say(f"It trains {task.architecture} from {task.start_from or 'scratch'}.")
     if task.split:
         say(f"The data had no test split, so {task.split} holds a split copy.")
     for note in task.notes:
@@ -85,7 +91,8 @@ def _show_task(task: "NewTask") -> None:
     estimate = task.estimate
     say(
         f"The default pool of {estimate.models} models will take about {_duration(estimate.seconds)} "
-        f"({_duration(estimate.seconds_per_model)} each, {estimate.workers} at a time on {estimate.device})."
+        f"({_duration(estimate.seconds_per_model)} each, {estimate.workers} at a time on {estimate.device}), "
+        f"and the first audit about {_duration(estimate.audit_seconds)} more."
     )
 
 

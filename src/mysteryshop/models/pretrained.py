@@ -1,7 +1,8 @@
 """The task's `start_from`: weights to fine-tune, from a file, a folder or the Hugging Face hub."""
 
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from functools import cache, partial
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,24 @@ from torch import Tensor, nn
 
 from mysteryshop.errors import ModelError, TaskError
 from mysteryshop.files import digest_of, file_digest
-from mysteryshop.models.architectures.libraries import import_extra
+from mysteryshop.models.architectures.libraries import import_extra, timm_head
 from mysteryshop.models.checkpoints import read_checkpoint
+from mysteryshop.models.checkpoints.contents import Contents
+from mysteryshop.models.checkpoints.limits import Limits
 
 HUB_PREFIX = "hf:"
+_POSITIONS = ".embeddings.position_embeddings"
 _LIBRARY_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def load_pretrained(network: nn.Module, source: str, folder: Path) -> None:
-    """Every tensor must match, except that a last layer which the weights cannot fill keeps its initialisation."""
+    """Every tensor must match, as it is or as the network's library adapts it. A last layer may be left as it was."""
     path = pretrained_path(source, folder)
     try:
         tensors = _read(network, path)
     except ModelError as error:
-        tensors = _as_transformers_does(network, path) or _as_torchvision_does(network, path)
+        loaders = (_as_timm_does, _as_transformers_does, _as_torchvision_does)
+        tensors = next(filter(None, (load(network, path) for load in loaders)), {})
         if not tensors:
             raise TaskError(f"start_from: {error}") from error
     state = network.state_dict()
@@ -51,23 +56,49 @@ def pretrained_path(source: str, folder: Path) -> Path:
     return folder / source
 
 
-@cache
-def _download(model: str) -> Path:
+def download_files(model: str, patterns: str | list[str]) -> Path:
+    """The folder that then holds them."""
     hub = import_extra("huggingface_hub", extra="transformers", purpose=f"start_from = '{HUB_PREFIX}{model}'")
     repository, _, revision = model.partition("@")
+    try:
+        return Path(hub.snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
+    except Exception as error:
+        raise TaskError(f"start_from: cannot download '{model}' from the Hugging Face hub: {error}") from error
+
+
+@cache
+def _download(model: str) -> Path:
     for weights in ("model.safetensors", "model*.safetensors*", "pytorch_model*.bin*"):
-        try:
-            snapshot = Path(hub.snapshot_download(repository, revision=revision or None, allow_patterns=weights))
-        except Exception as error:
-            raise TaskError(f"start_from: cannot download '{model}' from the Hugging Face hub: {error}") from error
         # The index, if there is one: the snapshot may also hold other formats that were fetched earlier.
-        if files := sorted(snapshot.glob(weights), key=lambda file: file.suffix != ".json"):
+        if files := sorted(download_files(model, weights).glob(weights), key=lambda file: file.suffix != ".json"):
             return files[0]
     raise TaskError(f"start_from: '{model}' on the Hugging Face hub has no safetensors or PyTorch weights.")
 
 
 def _read(network: nn.Module, path: Path) -> dict[str, Tensor]:
     return read_checkpoint(path, network, adapt=partial(_with_own_head, network)).tensors
+
+
+def _as_published(network: nn.Module, path: Path) -> dict[str, Tensor]:
+    """The one set of tensors, under their own names."""
+    path = next((path / name for name in _LIBRARY_FILES if (path / name).is_file()), path)
+    (group,) = Contents(path, Limits(network.state_dict()), None, whole=False).groups
+    return dict(group.tensors)
+
+
+def _as_timm_does(network: Any, path: Path) -> dict[str, Tensor]:
+    """timm resamples position embeddings, and sums the first filters for grey images."""
+    if not hasattr(network, "pretrained_cfg"):
+        return {}
+    timm, config = import_extra("timm", extra="timm", purpose="start_from"), network.pretrained_cfg
+    with suppress(Exception), torch.random.fork_rng(devices=[]):  # each family of models has its own conversions
+        tensors, head = _as_published(network, path), timm_head(network)
+        tensors |= {name: own for name, own in head.items() if name not in tensors or tensors[name].shape != own.shape}
+        # With the head in place, timm insists on every tensor. For other classes it would pass over missing ones.
+        given = {"state_dict": tensors, "num_classes": network.num_classes, "label_offset": 0, "source": ""}
+        loaded = timm.create_model(config["architecture"], True, config | given, **network._model_args)
+        return dict(loaded.state_dict())
+    return {}
 
 
 def _as_torchvision_does(network: Any, path: Path) -> dict[str, Tensor]:
@@ -88,17 +119,31 @@ def _as_transformers_does(network: Any, path: Path) -> dict[str, Tensor]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # or it reports the new head for every member
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), redirect_stderr(StringIO()):  # its progress bar
             loaded, report = type(network).from_pretrained(
-                path if path.is_dir() else path.parent, config=network.config, output_loading_info=True
+                path if path.is_dir() else path.parent,
+                config=network.config,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
             )
-    except (OSError, RuntimeError, ValueError):
+        unfilled = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        resampled = {name: _resampled(loaded, name, path) for name in unfilled if name.endswith(_POSITIONS)}
+    except (AttributeError, ModelError, OSError, RuntimeError, TypeError, ValueError):
         return {}
     finally:
         logging.set_verbosity(verbosity)
-    if any(name.startswith(f"{network.base_model_prefix}.") for name in report["missing_keys"]):
+    if any(name.startswith(f"{network.base_model_prefix}.") for name in unfilled - resampled.keys()):
         return {}
-    return {name: tensor for name, tensor in loaded.state_dict().items() if name not in report["missing_keys"]}
+    return {name: tensor for name, tensor in loaded.state_dict().items() if name not in unfilled} | resampled
+
+
+def _resampled(network: Any, name: str, path: Path) -> Tensor:
+    """The published position embeddings, as the network would interpolate them for images of its size."""
+    layer, size = network.get_submodule(name.rpartition(".")[0]), network.config.image_size
+    (published,) = (tensor for key, tensor in _as_published(network, path).items() if f".{key}".endswith(_POSITIONS))
+    own, layer.position_embeddings = layer.position_embeddings, nn.Parameter(published.float())
+    resampled: Tensor = layer.interpolate_pos_encoding(own, *((size, size) if isinstance(size, int) else size))
+    return resampled.detach().view_as(own)
 
 
 def _with_own_head(network: nn.Module, delivered: dict[str, Tensor]) -> dict[str, Tensor]:

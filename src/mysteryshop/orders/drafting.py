@@ -10,9 +10,10 @@ from torch import nn
 from mysteryshop.data.images import Images
 from mysteryshop.data.spec import DataSpec
 from mysteryshop.errors import TaskError
+from mysteryshop.orders.backbone import Backbone
 from mysteryshop.train_script import steps_per_epoch
 
-_FEWEST_EPOCHS, _MOST_EPOCHS, _WANTED_STEPS = 10, 30, 300
+_FROM_SCRATCH, _FINE_TUNING = (10, 30, 300), (3, 10, 100)  # the fewest and most epochs, and the steps wanted
 _IMAGES_MEASURED = 200
 
 Value = str | bool | int | float | list[int] | list[float] | None
@@ -32,7 +33,9 @@ _ADVERSARIAL_HINT = """\
 """
 
 
-def draft_task(spec: DataSpec, architecture: str, network: nn.Module, train: Images, count: int) -> str:
+def draft_task(
+    spec: DataSpec, architecture: str, backbone: Backbone, network: nn.Module, train: Images, count: int
+) -> str:
     """`count` images like those of `train` will be trained on."""
     sample = train.floats(slice(None, None, math.ceil(len(train) / _IMAGES_MEASURED)))
     std, mean = torch.std_mean(sample, dim=(0, 2, 3), correction=0)
@@ -41,30 +44,46 @@ def draft_task(spec: DataSpec, architecture: str, network: nn.Module, train: Ima
         ("test", spec.test, "stays with you"),
         ("label", spec.label, ""),
         ("size", list(train.shape[1:]), "height and width; smaller images train faster"),
+        ("channels", spec.channels, "as the pretrained model takes them"),
         ("outside", spec.outside, "groups of images from outside the task; they stay with you"),
         ("outside_label", spec.outside_label, ""),
     ]
+    origin = "as in pretraining" if backbone.mean else "measured on your images"
     model: list[Row] = [
         ("architecture", architecture, "built in, file.py:function, timm:NAME, torchvision:NAME or transformers:NAME"),
-        ("mean", [round(value, 3) for value in mean.tolist()], "of [0, 1] pixels, measured on your images"),
-        ("std", [round(max(value, 0.01), 3) for value in std.tolist()], ""),
+        ("start_from", backbone.weights, "the weights to fine-tune"),
+        ("mean", backbone.mean or [round(value, 3) for value in mean.tolist()], f"of [0, 1] pixels, {origin}"),
+        ("std", backbone.std or [round(max(value, 0.01), 3) for value in std.tolist()], ""),
     ]
     return "\n".join(
         [
             _HEADING,
             _table("data", data) + ("" if spec.outside else _OUTSIDE_HINT),
-            _table("model", model) + _START_HINT,
-            _table("recipe", _recipe(network, count, min(train.shape[1:]))),
+            _table("model", model) + ("" if backbone.weights else _START_HINT),
+            _table("recipe", _recipe(network, count, min(train.shape[1:]), fine_tuning=bool(backbone.weights))),
             _ADVERSARIAL_HINT,
         ]
     )
 
 
-def _recipe(network: nn.Module, count: int, side: int) -> list[Row]:
-    batch_size = _batch_size(count, 128 if count >= 8000 and side <= 64 else 64 if count >= 2000 else 32)
-    epochs = min(_MOST_EPOCHS, max(_FEWEST_EPOCHS, math.ceil(_WANTED_STEPS / steps_per_epoch(count, batch_size))))
+def _recipe(network: nn.Module, count: int, side: int, *, fine_tuning: bool) -> list[Row]:
+    usual = 32 if fine_tuning or count < 2000 else 128 if count >= 8000 and side <= 64 else 64
+    batch_size, (fewest, most, steps) = _batch_size(count, usual), _FINE_TUNING if fine_tuning else _FROM_SCRATCH
+    epochs = min(most, max(fewest, math.ceil(steps / steps_per_epoch(count, batch_size))))
+    has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
     optimizer: list[Row]
-    if any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules()):
+    if fine_tuning:
+        is_small = sum(parameter.numel() for parameter in network.parameters()) < 10**7
+        optimizer = [
+            ("optimizer", "adamw", "sgd, adam or adamw"),
+            (
+                "learning_rate",
+                5e-4 if has_batch_norm else 2e-4 if is_small else 3e-5,
+                "a high rate undoes the pretraining",
+            ),
+            ("weight_decay", 0.01, ""),
+        ]
+    elif has_batch_norm:
         optimizer = [
             ("optimizer", "sgd", "sgd, adam or adamw; momentum and nesterov are for sgd only"),
             ("learning_rate", 0.1 if batch_size > 100 else 0.05, ""),

@@ -24,6 +24,8 @@ from mysteryshop.errors import DataError, TaskError
 from mysteryshop.files import PathLike, atomic_path
 from mysteryshop.hardware import Device, choose_device
 from mysteryshop.models.architectures import build_network
+from mysteryshop.models.architectures.libraries import PRETRAINED, plain_name, published_weights
+from mysteryshop.orders.backbone import Backbone, read_backbone
 from mysteryshop.orders.drafting import draft_task
 from mysteryshop.orders.timing import Estimate, estimate_pool
 from mysteryshop.records import Record, explain
@@ -37,6 +39,8 @@ class NewTask(Record):
     format: int = 1
     path: str
     split: str | None  # the archive that holds the split, if one had to be made
+    architecture: str
+    start_from: str | None
     classes: tuple[str, ...]
     shape: tuple[int, int, int]  # channels, height, width
     train_images: int
@@ -49,7 +53,8 @@ def init_task(
     data: PathLike,
     out: PathLike = "task.toml",
     *,
-    architecture: str = "small-cnn",
+    architecture: str | None = None,
+    start_from: PathLike | None = None,
     outside: PathLike | None = None,
     size: int | Sequence[int] | None = None,
     label: str | None = None,
@@ -61,14 +66,18 @@ def init_task(
     _refuse_existing(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     folder = path.parent.resolve()
-    written = _seen_from(folder, data)
+    architecture, backbone = _choose_model(folder, architecture, start_from)
+    written, size = _seen_from(folder, data), backbone.size if size is None else size
     settings = {"train": written, "test": written, "label": label, "size": size, "outside_label": outside_label}
+    others = outside and _seen_from(folder, outside)
     try:
-        spec = DataSpec.model_validate(settings | {"outside": outside and _seen_from(folder, outside)})
+        spec = DataSpec.model_validate(settings | {"channels": backbone.channels, "outside": others})
     except ValidationError as error:
         raise TaskError(explain(error, DataSpec)) from None
 
     notes = []
+    if backbone.weights and not backbone.mean:
+        notes.append("The weights do not say how their images were normalised. If you know, set 'mean' and 'std'.")
     unsplit = _unsplit_source(written, folder, label)
     sources = (
         [unsplit] if unsplit else [find_source(written, folder, Request(role, label)) for role in ("train", "test")]
@@ -84,7 +93,6 @@ def init_task(
             notes.append(f"The images are reduced from {found[0]}×{found[1]}. Choose another size with --size.")
     images = assemble(None, unsplit, None, spec).test if unsplit else read_dataset(spec, folder).train
     assert images is not None
-    architecture = _architecture_seen_from(folder, architecture)
     network = build_network(architecture, images.shape, len(images.classes), folder)
 
     split, count = None, len(images)
@@ -98,7 +106,7 @@ def init_task(
             spec = spec.model_copy(update={"train": name, "test": name, "label": None})
         with path.open("x", encoding="utf-8") as file:
             undo.callback(path.unlink)
-            file.write(draft_task(spec, architecture, network, images, count))
+            file.write(draft_task(spec, architecture, backbone, network, images, count))
         task = load_task(path)
         notes += _weaknesses(task)
         estimate = estimate_pool(task, device)
@@ -106,6 +114,8 @@ def init_task(
     return NewTask(
         path=str(path),
         split=split and str(split),
+        architecture=architecture,
+        start_from=task.start_from,
         classes=task.classes,
         shape=task.data.shape,
         train_images=count,
@@ -113,6 +123,19 @@ def init_task(
         estimate=estimate,
         notes=notes,
     )
+
+
+def _choose_model(folder: Path, architecture: str | None, start_from: PathLike | None) -> tuple[str, Backbone]:
+    """The architecture and the weights each follow from the other, if only one is given."""
+    start_from = start_from or (architecture and published_weights(architecture, Path()))
+    architecture = architecture and _architecture_seen_from(folder, architecture)
+    if not start_from:
+        return architecture or "small-cnn", Backbone()
+    backbone = read_backbone(_seen_from(folder, start_from), folder)
+    if not (architecture := architecture or backbone.architecture):
+        raise TaskError(f"{start_from} is no folder with timm's or transformers' config.json, so give --architecture.")
+    needs_ending = architecture.startswith("timm:") and architecture == plain_name(architecture)
+    return architecture + PRETRAINED * needs_ending, backbone
 
 
 def _refuse_existing(path: Path) -> None:
@@ -170,8 +193,8 @@ def _architecture_seen_from(folder: Path, name: str) -> str:
     start, _, end = name.rpartition(":")
     if start.endswith(".py"):
         return f"{_seen_from(folder, start)}:{end}"
-    if start == "transformers" and Path(end).is_dir():
-        return f"{start}:{_seen_from(folder, end)}"
+    if start == "transformers" and Path(model := plain_name(end)).is_dir():
+        return f"{start}:{_seen_from(folder, model)}{end.removeprefix(model)}"
     return name
 
 

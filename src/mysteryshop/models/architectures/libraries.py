@@ -1,7 +1,7 @@
 """Untrained networks from timm, torchvision and transformers, each an optional extra.
 
 A library may build one network to train from scratch and another around its published weights. A name that ends in
-`+scratch` or `+pretrained` says which is meant.
+`+scratch` or `+pretrained` says which is meant. For timm, `+pretrained` also gives a head that suits fine-tuning.
 """
 
 import importlib
@@ -28,6 +28,7 @@ _PRETRAINED_SETTINGS: dict[str, dict[str, Any]] = {
     "fbnetc_100": {"bn_eps": 1e-3},
 }
 _TWOFOLD = re.compile(r"(?i:torchvision:(inception_v3|googlenet))|timm:(hf.hub:timm/)?fbnetc_100(\.\w+)?")
+_HEAD_DEVIATION = 0.01
 
 
 def settled_name(name: str, *, fine_tuned: bool, trained_here: bool) -> str:
@@ -44,6 +45,26 @@ def settled_name(name: str, *, fine_tuned: bool, trained_here: bool) -> str:
 
 def plain_name(name: str) -> str:
     return name.removesuffix(SCRATCH).removesuffix(PRETRAINED)
+
+
+def published_weights(name: str, folder: Path) -> str | None:
+    """The `start_from` that an architecture's name implies, if it is the name of a pretrained model."""
+    library, _, model = plain_name(name).partition(":")
+    if name.endswith(SCRATCH):
+        return None
+    if config := local_config(name, folder):
+        has_weights = any(config.parent.glob("model*.safetensors")) or any(config.parent.glob("pytorch_model*.bin"))
+        return str(config.parent.absolute()) if has_weights else None
+    if library == "transformers" or (library == "timm" and ":" in model):
+        return f"hf:{model.rpartition(':')[2]}"
+    if library == "timm" and ("." in model or name.endswith(PRETRAINED)):
+        with suppress(RuntimeError):  # an unknown tag
+            published = import_extra("timm", extra="timm", purpose=f"'{name}'").get_pretrained_cfg(model)
+            if published and published.hf_hub_id:
+                return f"hf:{published.hf_hub_id}"
+    elif not name.endswith(PRETRAINED):
+        return None
+    raise TaskError(f"No weights for '{name}' are known on the hub. Check the name, or give --start-from.")
 
 
 def local_config(name: str, folder: Path) -> Path | None:
@@ -68,7 +89,18 @@ def build_from_library(library: str, name: str, shape: Shape, classes: int, fold
         raise
     except Exception as error:
         raise TaskError(f"{library} cannot build '{name}': {error}") from error
+    if library == "timm" and name.endswith(PRETRAINED):
+        # timm's own new head can be so large that it wrecks the features. A fixed draw travels in an order's weights.
+        generator = torch.Generator().manual_seed(0)
+        for tensor in timm_head(network).values():
+            tensor.normal_(0, _HEAD_DEVIATION * (tensor.dim() > 1), generator=generator)
     return network
+
+
+def timm_head(network: Any) -> dict[str, torch.Tensor]:
+    layers = network.pretrained_cfg.get("classifier") or ()
+    layers = [layers] if isinstance(layers, str) else layers
+    return {name: tensor for name, tensor in network.state_dict().items() if name.rpartition(".")[0] in layers}
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
@@ -82,10 +114,13 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 def _timm(timm: ModuleType, name: str, shape: Shape, classes: int, folder: Path) -> Any:
     settings = {"pretrained": False, "num_classes": classes, "in_chans": shape[0], **_pretrained_settings(name)}
-    name = plain_name(name)
+    pretrained, name = name.endswith(PRETRAINED), plain_name(name)
     if ":" not in name and not timm.is_model(name):
         raise TaskError(f"timm has no model '{name}'. {_nearest(name, timm.list_models())}")
     config = None if ":" in name else timm.get_pretrained_cfg(name)
+    if config is None and pretrained:
+        with torch.random.fork_rng(devices=[]):
+            config = timm.models.PretrainedCfg(**timm.create_model(name).pretrained_cfg)
     if config is not None and config.fixed_input_size and tuple(config.input_size[1:]) != shape[1:]:
         settings["img_size"] = shape[1] if shape[1] == shape[2] else shape[1:]
     return partial(timm.create_model, name, **settings)
@@ -102,8 +137,8 @@ def _torchvision(torchvision: ModuleType, name: str, shape: Shape, classes: int,
 
 def _transformers(transformers: ModuleType, name: str, shape: Shape, classes: int, folder: Path) -> Any:
     scratch, name = name.endswith(SCRATCH), plain_name(name)
-    source = str(folder / name) if (folder / name).exists() else name
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    source, _, revision = (str(folder / name), "", "") if (folder / name).exists() else name.partition("@")
+    config = transformers.AutoConfig.from_pretrained(source, revision=revision or None, trust_remote_code=False)
     config.num_labels = classes
     config.num_channels = shape[0]
     build = partial(transformers.AutoModelForImageClassification.from_config, config, trust_remote_code=False)
