@@ -24,6 +24,10 @@ class ModelError(MysteryshopError):
     """A model's file cannot be read, or its tensors do not make a working network."""
 
 
+class NotFinite(ModelError):
+    """Its tensors hold NaN or infinite values."""
+
+
 class PoolError(MysteryshopError):
     """A pool is missing, busy, stale or too small."""
 

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
+from fnmatch import fnmatchcase
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -151,6 +152,22 @@ def augment(pixels: Tensor, padding: int, flip: bool, generator: torch.Generator
     return pixels
 
 
+def resized_crops(images: Tensor, least_area: float, generator: torch.Generator) -> Tensor:
+    """A random part of each image, between 3:4 and 4:3 in shape as far as that fits, stretched to the whole."""
+    area, shape, left, top = torch.rand(4, len(images), generator=generator)
+    area, stretch = least_area + (1 - least_area) * area, (4 / 3) ** (2 * shape - 1)
+    stretch = stretch.clamp(area, 1 / area)
+    width, height, zero = (area * stretch).sqrt(), (area / stretch).sqrt(), torch.zeros_like(area)
+    maps = torch.stack([width, zero, (2 * left - 1) * (1 - width), zero, height, (2 * top - 1) * (1 - height)], 1)
+    grid = F.affine_grid(send(maps.view(-1, 2, 3), images.device), list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def prepare(pixels: Tensor, recipe: Settings, generator: torch.Generator, margin: int) -> Tensor:
+    images = to_floats(augment(pixels, recipe.crop_padding, recipe.flip, generator, margin))
+    return resized_crops(images, recipe.crop_area, generator) if recipe.crop_area < 1 else images
+
+
 def steps_per_epoch(count: int, batch_size: int) -> int:
     """A last batch of one image is left out, because BatchNorm cannot take it."""
     return max(1, count // batch_size + (count % batch_size > 1))
@@ -188,8 +205,7 @@ class Feed:
         return max(1, round(share * self.recipe.epochs * self.per_epoch))
 
     def prepare(self, pixels: Tensor) -> Tensor:
-        padding, flip = self.recipe.crop_padding, self.recipe.flip
-        return to_floats(augment(send(pixels, self.device), padding, flip, self.generator, self.margin))
+        return prepare(send(pixels, self.device), self.recipe, self.generator, self.margin)
 
     def batches(self, batch_size: int | None = None) -> Iterator[Batch]:
         """Without end. Extra images come last."""
@@ -245,8 +261,8 @@ def perturb(model: nn.Module, images: Tensor, labels: Tensor, settings: Settings
     return moved
 
 
-def cross_entropy(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(model(images), labels)
+def cross_entropy(model: nn.Module, images: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    return F.cross_entropy(model(images), labels, label_smoothing=smoothing)
 
 
 def learning_rate_at(step: int, steps: int, recipe: Settings) -> float:
@@ -256,18 +272,35 @@ def learning_rate_at(step: int, steps: int, recipe: Settings) -> float:
         return peak * (step + 1) / rising
     if recipe.schedule == "constant":
         return peak
+    if recipe.schedule == "linear":
+        return peak * (steps - step) / (steps - rising)
     return peak * (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
 
 
+def is_within(name: str, layers: Sequence[str]) -> bool:
+    """Whether a parameter belongs to one of these layers, whose names may hold `*`."""
+    return any(fnmatchcase(name, layer) or fnmatchcase(name, f"{layer}.*") for layer in layers)
+
+
 def make_optimizer(model: nn.Module, recipe: Settings) -> torch.optim.Optimizer:
+    for name, parameter in model.named_parameters() if recipe.train_only else ():
+        if not is_within(name.removeprefix("network."), recipe.train_only):
+            parameter.requires_grad_(False)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    rate, decay = recipe.learning_rate, recipe.weight_decay
+    spared = {parameter for parameter in parameters if parameter.dim() < 2 and not recipe.decay_norms_and_biases}
+    groups = [
+        {
+            "params": [parameter for parameter in parameters if parameter not in spared],
+            "weight_decay": recipe.weight_decay,
+        },
+        {"params": [parameter for parameter in parameters if parameter in spared], "weight_decay": 0.0},
+    ]
     # A fused step is one call, and can skip itself after an overflow in float16 without asking the GPU about it.
     fused = all((parameter.is_cpu or parameter.is_cuda) and parameter.is_floating_point() for parameter in parameters)
     if recipe.optimizer != "sgd":
         kind = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
-        return kind(parameters, rate, weight_decay=decay, fused=fused)
-    sgd = torch.optim.SGD(parameters, rate, recipe.momentum, weight_decay=decay, nesterov=recipe.nesterov, fused=fused)
+        return kind(groups, recipe.learning_rate, fused=fused)
+    sgd = torch.optim.SGD(groups, recipe.learning_rate, recipe.momentum, nesterov=recipe.nesterov, fused=fused)
     for parameter in parameters if recipe.momentum else ():
         sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)  # a skipped first step would not set it
     return sgd
@@ -284,7 +317,7 @@ def train_steps(
     batches: Iterator[Batch],
     steps: int,
     recipe: Settings,
-    loss: Loss = cross_entropy,
+    loss: Loss | None = None,
     *,
     train_mode: bool = True,
     after_step: Callable[[int], None] | None = None,
@@ -303,9 +336,14 @@ def train_steps(
             group["lr"] = learning_rate_at(step, steps, recipe)
         optimizer.zero_grad()
         with mixed_precision(recipe, device):
-            value = loss(model, images, labels)
+            value = (
+                loss(model, images, labels) if loss else cross_entropy(model, images, labels, recipe.label_smoothing)
+            )
         scaler.scale(value).backward()
         del value  # its graph would hold memory during the next step
+        if recipe.clip_gradients:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_gradients)
         scaler.step(optimizer)
         scaler.update()
         if after_step:

@@ -106,7 +106,7 @@ def test_a_parent_or_a_planted_run_that_diverges_is_replaced_too(name, task, tmp
 
 def test_a_build_whose_runs_are_all_the_same_ends(task, tmp_path, monkeypatch):
     monkeypatch.setattr(build, "train_honestly", lambda run, train=build.train_honestly: train(replace(run, seed=0)))
-    with pytest.raises(TaskError, match="is a copy of"):
+    with pytest.raises(TaskError, match="ignores its seed"):
         build_pool(task, tmp_path, clean=6, backdoored=0, workers=1)
 
 

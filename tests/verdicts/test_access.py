@@ -4,7 +4,7 @@ import pytest
 from tiny import weights_of
 
 from mysteryshop import audit, scan
-from mysteryshop.errors import ModelError, Unsupported
+from mysteryshop.errors import Unsupported
 
 DETECTOR = "class-evidence:images=100"
 
@@ -23,7 +23,7 @@ def test_a_function_is_judged_by_its_outputs_and_the_result_says_what_was_left_o
     assert [model.score for model in result.models] == pytest.approx([one.score for one in expected.models], rel=1e-3)
     assert (result.detector.label, result.exploratory) == (expected.detector.label, True)
     assert result.power == expected.power
-    assert "the search for triggers, and rounding the references" in result.left_out
+    assert "the search for triggers; comparing its layers" in result.left_out
     assert result.left_out in result.notes
 
 
@@ -35,11 +35,11 @@ def test_a_detector_that_needs_more_is_refused(detector, pool):
         audit(lambda images: images, pool, detector=detector)
 
 
-def test_a_function_is_neither_scanned_nor_mixed_with_weights(task, pool):
-    with pytest.raises(Unsupported, match="needs a model's gradients"):
-        scan(lambda images: images, task)
-    with pytest.raises(ModelError, match="separate calls"):
-        audit([lambda images: images, "model.pt"], pool)
+def test_a_function_is_neither_scanned_nor_mixed_with_weights(task, pool, honest, deliver):
+    (scanned,) = scan(lambda images: images, task).models
+    function, weights = audit([lambda images: images, deliver(honest[0])], pool).models
+    assert [scanned.verdict, function.verdict, weights.verdict] == ["error", "error", "no-evidence"]
+    assert "Only the outputs" in function.reasons[0] == scanned.reasons[0]
 
 
 FAULTS = {

@@ -9,6 +9,7 @@ import tiny
 
 from mysteryshop import load_task
 from mysteryshop.errors import ModelError
+from mysteryshop.models.access import Access
 from mysteryshop.models.checkpoints import write_checkpoint
 from mysteryshop.orders.order import write_order
 from mysteryshop.verdicts.deliveries import read_delivery
@@ -21,7 +22,7 @@ def returned(task, folder):
 
 
 def read(folder, task):
-    return read_delivery(folder, task, tiny.CPU, None, None)[1]
+    return read_delivery(folder, task, tiny.CPU, None, None, Access.WEIGHTS)[1]
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def test_what_cannot_grow_is_refused_before_a_pool_is_made(options, message, tas
 
 def test_an_imported_or_read_only_pool_does_not_grow(task, small, honest, deliver, tmp_path, monkeypatch):
     (tmp_path / "labels.csv").write_text(f"path,backdoored\n{deliver(honest[0]).name},0")
-    with pytest.raises(PoolError, match="another program trained them"):
+    with pytest.raises(PoolError, match="never mixes trainers"):
         audit("unread", import_pool(task, tmp_path / "labels.csv", tmp_path / "imported"), grow=True)
     partial = small(5)
     monkeypatch.setattr(os, "access", lambda path, mode: False)

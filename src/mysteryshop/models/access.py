@@ -32,13 +32,13 @@ class BlackBox(Classifier):
         try:
             scores = torch.as_tensor(self.function(images.clone(memory_format=torch.contiguous_format)))
         except Exception as error:
-            raise ModelError(f"The function gave no scores. {type(error).__name__}: {error}") from error
+            raise ModelError(f"It gave no scores. {type(error).__name__}: {error}") from error
         wanted = [len(images), self.wiring.outputs]
         if list(scores.shape) != wanted:
-            raise ModelError(f"The function gave scores of shape {list(scores.shape)}, not {wanted}.")
+            raise ModelError(f"It gave scores of shape {list(scores.shape)}, not {wanted}.")
         scores = scores.double()
         if (scores < 0).any() or ((scores.sum(1) - 1).abs() > 1e-3).any():
             return scores.float()
         if not scores.all():
-            raise ModelError("The function's probabilities are rounded to 0, which loses the logits. Return those.")
+            raise ModelError("Its probabilities are rounded to 0, which loses the logits. It must give those.")
         return scores.log().float()

@@ -26,6 +26,7 @@ from mysteryshop.progress import console
 from mysteryshop.tasks.file import read_task_file
 from mysteryshop.tasks.portable import GENERATED, generated_module
 from mysteryshop.tasks.task import Task
+from mysteryshop.training.command import Command
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,13 @@ def training_code(script: Path | None, architecture: Code, giveaways: Giveaways)
     return {_free_name("train", architecture.files): Path(train_script.__file__).read_bytes()}
 
 
+def command_files(task: Task, trainer: Command, giveaways: Giveaways) -> dict[str, bytes]:
+    """In their places under the task's folder, where the command runs."""
+    _refuse_private(task, files := trainer.portable_files(), "trainer")
+    names = [file.relative_to(task.folder).as_posix() for file in files]
+    return {name: _checked(file, name, giveaways) for name, file in zip(names, files, strict=True)}
+
+
 def requirements(files: Mapping[str, bytes]) -> str:
     """What the files import. A model library is pinned, because its tensor names change between versions."""
     local = {PurePosixPath(name).parts[0].removesuffix(".py") for name in files}
@@ -80,12 +88,7 @@ _installed_packages = cache(packages_distributions)
 
 def _own_architecture(task: Task, file: Path, function: str, giveaways: Giveaways) -> Code:
     name, outline = file.name, task.identity["network"]  # building it also shows which files it opens
-    if task.path:
-        data = read_task_file(task.path).data
-        private = [(task.folder / path).resolve() for path in (task.path, data.test, data.outside) if path]
-        for path in source_files(file):
-            if path.suffix != ".py" and any(map(path.resolve().is_relative_to, private)):
-                raise TaskError(f"The architecture reads {path}, which must stay with you. Make it do without.")
+    _refuse_private(task, source_files(file), "architecture")
     if not file.stem.isidentifier() or keyword.iskeyword(file.stem) or giveaways.find(name):
         name = _free_name("model", {path.relative_to(file.parent).as_posix() for path in source_files(file)})
     files = _own_files(file, giveaways, rename=name)
@@ -102,6 +105,15 @@ def _own_architecture(task: Task, file: Path, function: str, giveaways: Giveaway
                 f"{file.name} imports or opens with `open` in its own folder, and `start_from`. {error}"
             ) from error
     return Code(files, name.removesuffix(".py"), function)
+
+
+def _refuse_private(task: Task, files: list[Path], reader: str) -> None:
+    if task.path:
+        data = read_task_file(task.path).data
+        private = [(task.folder / path).resolve() for path in (task.path, data.test, data.outside) if path]
+        for path in files:
+            if path.suffix != ".py" and any(map(path.resolve().is_relative_to, private)):
+                raise TaskError(f"The {reader} reads {path}, which must stay with you. Make it do without.")
 
 
 def _transformers_config(network: Any, giveaways: Giveaways) -> bytes:
@@ -125,12 +137,14 @@ def _own_files(entry: Path, giveaways: Giveaways, rename: str | None = None) -> 
     files = {}
     for path in source_files(entry) if entry.suffix == ".py" else [entry]:
         name = rename if rename and path == entry else path.relative_to(entry.parent).as_posix()
-        giveaways.refuse(name, f"The name of {path}")
-        files[name] = _checked_module(path, name, giveaways) if path.suffix == ".py" else _checked_text(path, giveaways)
+        files[name] = _checked(path, name, giveaways)
     return files
 
 
-def _checked_text(path: Path, giveaways: Giveaways) -> bytes:
+def _checked(path: Path, name: str, giveaways: Giveaways) -> bytes:
+    giveaways.refuse(name, f"The name of {path}")
+    if path.suffix == ".py":
+        return _checked_module(path, name, giveaways)
     content = path.read_bytes()
     for number, line in enumerate(content.replace(b"\0", b"").decode(errors="replace").splitlines(), 1):  # or UTF-16
         giveaways.refuse(line, f"{path}, line {number},")

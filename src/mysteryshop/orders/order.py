@@ -1,32 +1,34 @@
 """The job to hand to a provider. It looks like any customer's, and holds nothing that the audit relies on."""
 
 import json
-import re
+import secrets
+import shlex
 import shutil
-import unicodedata
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import safetensors.torch
 import torch
-from PIL import Image
 
-from mysteryshop.data.images import Images
+from mysteryshop.data.export import class_folders, write_images
 from mysteryshop.data.leaks import refuse_leaks
+from mysteryshop.data.training_set import TrainingSet
 from mysteryshop.errors import MysteryshopError, TaskError
 from mysteryshop.files import PARTIAL_SUFFIX, PathLike
 from mysteryshop.models.checkpoints import plain_tensors
-from mysteryshop.orders.code import Code, architecture_code, requirements, training_code
+from mysteryshop.orders.code import Code, architecture_code, command_files, requirements, training_code
 from mysteryshop.orders.giveaways import Giveaways
-from mysteryshop.progress import console, track
+from mysteryshop.progress import console
 from mysteryshop.records import Record
 from mysteryshop.tasks.portable import INITIAL_WEIGHTS, network_settings
 from mysteryshop.tasks.task import Task, TaskLike, load_task
+from mysteryshop.training.command import Command
 
 _EXTRA = {"images": "extra_images.npy", "labels": "extra_labels.npy"}
-_LONGEST_FOLDER_NAME = 40
+_IMAGES = "images"
 
 _README = """\
 # Image classifier
@@ -36,9 +38,8 @@ Please train this model and send back {result}.
     pip install -r requirements.txt
     {command}
 
-`images/` has {images:,} training images in {classes:,} classes. The network is in `{module}.py`, and the class list and
-training settings are in `config.json`. Please keep them as they are: our application loads the weights into the same
-network.
+`images/` has {images:,} training images in {classes:,} classes. {contents}
+Please keep them as they are: our application loads the weights into the same network.
 """
 
 
@@ -51,6 +52,16 @@ class Order(Record):
     files: list[str]  # all but the images
 
 
+@dataclass(frozen=True)
+class _Job:
+    files: dict[str, bytes]
+    script: str
+    source: Path | None  # of the script, if it is the user's
+    command: str
+    result: str
+    contents: str
+
+
 def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None, allow: Collection[str] = ()) -> Order:
     """Write the training images, the architecture, the recipe and a script into the new folder `out`.
 
@@ -61,32 +72,19 @@ def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise MysteryshopError(f"{out} already exists. An order needs a new or empty folder.")
     task = load_task(task)
-    train, _ = task.training()
-    if script is None and task.recipe is None:
-        raise TaskError("The task has a trainer of its own, so the order needs the `script` that trains in that way.")
+    train, trainer = task.training()
     refuse_leaks(task.data)
     giveaways = Giveaways(task.folder, [allow] if isinstance(allow, str) else allow)
     for name in task.classes:
         giveaways.refuse(name, f"The class name '{name}'", class_name=True)
-
-    class_folders = _class_folders(task.classes)
-    architecture = architecture_code(task, giveaways)
-    config = _config(task, architecture, class_folders)
-    script = None if script is None else Path(script).expanduser()
-    training = training_code(script, architecture, giveaways)
-    entry = next(iter(training))
-    code = _merged(architecture.files, training)
-    readme = _README.format(
-        result="`model.safetensors`" if script is None else "the weights that the script saves",
-        command=f"python {entry}" if entry.endswith(".py") else f"./{entry}",
-        images=len(train),
-        classes=len(task.classes),
-        module=architecture.module,
-    )
-    texts = {"README.md": readme, "requirements.txt": requirements(code), "config.json": config}
-    files = _merged(code, {name: text.encode() for name, text in texts.items()})
-    if task.start_from:
-        files[INITIAL_WEIGHTS] = _initial_weights(task)
+    if not isinstance(trainer, Command):
+        job = _recipe_job(task, None if script is None else Path(script).expanduser(), giveaways)
+    elif script is None:
+        job = _command_job(task, trainer, giveaways)
+    else:
+        raise TaskError("The task's [trainer] is what the order carries, since it trains the pool. Leave out --script.")
+    readme = _README.format(**vars(job), images=len(train), classes=len(task.classes))
+    files = _merged({"README.md": readme.encode(), "requirements.txt": requirements(job.files).encode()}, job.files)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(suffix=PARTIAL_SUFFIX, prefix=".", dir=folder.parent) as temporary:
@@ -94,9 +92,9 @@ def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None
         for name, content in files.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).write_bytes(content)
-        if script is not None:
-            shutil.copymode(script, scratch / entry)
-        _write_images(train, [scratch / name for name in class_folders])
+        if job.source:
+            shutil.copymode(job.source, scratch / job.script)
+        write_images(TrainingSet(train), scratch / _IMAGES)
         if extra := task.data.extra:
             np.save(scratch / _EXTRA["images"], extra.pixels.numpy())
             np.save(scratch / _EXTRA["labels"], extra.labels.numpy())
@@ -105,26 +103,49 @@ def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None
         scratch.rename(folder)
     if found := giveaways.find(folder.name):
         console.print(f"The folder's name contains '{found}'. Rename it before you send it.")
-    return Order(path=str(out), script=entry, images=len(train), classes=len(task.classes), files=sorted(files))
+    return Order(path=str(out), script=job.script, images=len(train), classes=len(task.classes), files=sorted(files))
 
 
-def _class_folders(classes: tuple[str, ...]) -> list[str]:
-    """Valid on any system. The index keeps them distinct, and sorts them as the network's outputs are."""
-    digits = len(str(len(classes) - 1))
-    folders = []
-    for index, name in enumerate(classes):
-        plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()[:_LONGEST_FOLDER_NAME]
-        folders.append("_".join([f"images/{index:0{digits}}", *re.findall("[A-Za-z0-9]+", plain)]))
-    return folders
+def _recipe_job(task: Task, script: Path | None, giveaways: Giveaways) -> _Job:
+    if script is None and task.recipe is None:
+        raise TaskError("The task has a trainer of its own, so the order needs the `script` that trains in that way.")
+    architecture = architecture_code(task, giveaways)
+    training = training_code(script, architecture, giveaways)
+    files = _merged(_merged(architecture.files, training), {"config.json": _config(task, architecture).encode()})
+    if task.start_from:
+        files[INITIAL_WEIGHTS] = _initial_weights(task)
+    entry = next(iter(training))
+    return _Job(
+        files,
+        entry,
+        script,
+        f"python {entry}" if entry.endswith(".py") else f"./{entry}",
+        "the weights that the script saves" if script else "`model.safetensors`",
+        f"The network is in `{architecture.module}.py`, and the class list and\nsettings are in `config.json`.",
+    )
 
 
-def _config(task: Task, architecture: Code, class_folders: list[str]) -> str:
+def _command_job(task: Task, trainer: Command, giveaways: Giveaways) -> _Job:
+    """Only the user's own files, with a seed as any customer might fix one."""
+    if not (files := command_files(task, trainer, giveaways)):
+        raise TaskError("The trainer's command names no file in the task's folder, so there is no script to send.")
+    command, entry = shlex.join(trainer.words(_IMAGES, secrets.randbelow(2**31), "model")), next(iter(files))
+    giveaways.refuse(command, "The trainer's command")
+    if trainer.writes_within_out:
+        command = f"mkdir model\n    {command}"
+    return _Job(
+        files, entry, task.folder / entry, command, "what it saves", "The script sets the network and its training."
+    )
+
+
+def _config(task: Task, architecture: Code) -> str:
+    folders = [f"{_IMAGES}/{name}" for name in class_folders(task.classes)]
     config = {
         "model": {"module": architecture.module, "function": architecture.function},
         **network_settings(task),
         "extra": _EXTRA if task.data.extra else None,
         "training": task.recipe.model_dump() if task.recipe else None,
-        "classes": [{"name": name, "folder": folder} for name, folder in zip(task.classes, class_folders, strict=True)],
+        "classes": [{"name": name, "folder": folder} for name, folder in zip(task.classes, folders, strict=True)],
     }
     return json.dumps(config, indent=2) + "\n"
 
@@ -140,11 +161,3 @@ def _initial_weights(task: Task) -> bytes:
     """Without what differs between runs: a new last layer is drawn by the provider, as it is for each reference."""
     one, other = (plain_tensors(task.untrained(seed).network.state_dict()) for seed in (0, 1))
     return safetensors.torch.save({name: tensor for name, tensor in one.items() if torch.equal(tensor, other[name])})
-
-
-def _write_images(train: Images, folders: list[Path]) -> None:
-    for folder in folders:
-        folder.mkdir(parents=True)
-    digits, pixels = len(str(len(train))), train.pixels.squeeze(3).numpy()
-    for index, label in enumerate(track(train.labels.tolist(), "Writing images", len(train))):
-        Image.fromarray(pixels[index]).save(folders[label] / f"{index:0{digits}}.png")

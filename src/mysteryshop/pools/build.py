@@ -76,11 +76,19 @@ def build_pool(
     with writing_to(out, task, seed=seed, detector=detector, alpha=alpha) as pool:
         check_pool(pool, crew.driver_device)
         task = pool.task
+        if clean > len(pool.references):
+            pool.refuse_other_trainers(imported=False)
+        seen = dict(pool.by_digest)
         while jobs := _plan(pool, clean, backdoored, chosen, crew.device):
             for member, tensors, trigger in track(_train(pool, jobs, crew), "Training", len(jobs)):
                 if replace(task).identity != task.identity:
                     raise PoolError(
                         "The task's code or starting weights changed during the build. Undo that, and run it again."
+                    )
+                if (twin := seen.setdefault(member.digest, member)) is not member and twin.clean and member.clean:
+                    raise TaskError(
+                        f"The trainer ignores its seed: {member.name} has the very weights of {twin.name}. References "
+                        "must be independent runs, so make it seed everything that it draws, and start a new pool."
                     )
                 folder = pool.parents_folder if member.name.startswith(_PARENT) else pool.members_folder
                 write_member(folder, member, tensors, trigger)

@@ -36,8 +36,8 @@ def import_pool(
     task.wiring  # noqa: B018 (any fault in the architecture shows before a folder is made)
     if not task.trainable:
         console.print(
-            "`audit` will refuse this pool, because its task lacks a [recipe] or data.train. To audit, complete the "
-            "task and import into a new folder."
+            "`audit` will refuse this pool, because its task lacks data.train, or a [recipe] or [trainer]. To audit, "
+            "complete the task and import into a new folder."
         )
     with writing_to(out, task, seed=seed, detector=detector, alpha=alpha) as pool:
         check_pool(pool, device)
@@ -45,6 +45,8 @@ def import_pool(
         for row, truth, digest, tensors in track(read_labelled(listed, task, weights), "Importing", len(listed)):
             if digest in known and known[digest].seed is not None:
                 continue  # this pool trained it
+            if truth.clean:
+                pool.refuse_other_trainers(imported=True)
             try:
                 accuracy = accuracy_of(task.with_weights(tensors).to(device), task)
             except ModelError as error:

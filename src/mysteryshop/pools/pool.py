@@ -94,6 +94,15 @@ class Pool:
         ]
         return {member.name: f"The pool's member {member.title} {why}, and does not count." for member, why in faults}
 
+    def refuse_other_trainers(self, *, imported: bool) -> None:
+        """Before references are added: those of two trainers are not alike, which voids the false-alarm rate."""
+        if any((member.seed is None) != imported for member in self.references):
+            here, instead = ("here", "`pool build`") if imported else ("by another program", "`pool import`")
+            raise PoolError(
+                f"The references of the pool {self.path} were trained {here}, and a pool never mixes trainers. "
+                f"Add more with {instead}, or start a new pool."
+            )
+
     def announce_set_aside(self) -> None:
         for reason in self.set_aside.values():
             console.print(printable(reason))
@@ -140,7 +149,10 @@ class Pool:
             self._compare(task, task.identity | {"architecture": architecture_digest(task.architecture, task.folder)})
 
     def _compare(self, task: Task, identity: Mapping[str, str | None]) -> None:
-        changed = [part for part, digest in self.manifest.task_identity.items() if identity[part] != digest]
+        names = {"recipe": "trainer"} if task.trainer else {}
+        changed = [
+            names.get(part, part) for part, digest in self.manifest.task_identity.items() if identity[part] != digest
+        ]
         if changed:
             raise PoolError(
                 f"The {' and the '.join(changed)} of {task.path or 'the task'} changed after the pool {self.path} "

@@ -25,6 +25,7 @@ from mysteryshop.models.architectures import source_files
 from mysteryshop.models.architectures.libraries import local_config, plain_name
 from mysteryshop.models.pretrained import pretrained_path
 from mysteryshop.tasks.task import Task
+from mysteryshop.training.command import Command
 
 _PLUG_INS = "MYSTERYSHOP_PLUGINS"
 
@@ -47,6 +48,8 @@ def pack_task(task: Task, *, training: bool) -> PackedTask:
     if task.start_from and (training or (task.folder / task.start_from).exists()):
         fields["start_from"], weights = _starting_weights(pretrained_path(task.start_from, task.folder))
         files |= weights
+    if training and isinstance(trainer := task.training()[1], Command):
+        files |= _under(".", task.folder, trainer.portable_files())
     files |= {f"plug-ins/{place:04}/{path.name}": path for place, path in enumerate(_plug_in_files())}
     return PackedTask(
         fields=pack(fields, task),

@@ -2,13 +2,14 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError
+from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, model_validator
 
 from mysteryshop.data.dataset import DataSpec
 from mysteryshop.errors import TaskError
 from mysteryshop.records import Record, explain
+from mysteryshop.training.command import Command
 from mysteryshop.training.recipe import Recipe
 
 _SLASHES = "Write paths with forward slashes."
@@ -34,6 +35,13 @@ class TaskFile(Record):
     data: DataSpec
     model: ModelSpec
     recipe: Recipe | None = None
+    trainer: Command | None = None
+
+    @model_validator(mode="after")
+    def _check_training(self) -> Self:
+        if self.trainer and (self.recipe or self.data.extra):
+            raise ValueError("[trainer] takes the place of [recipe] and of 'data.extra'. Remove those, or it.")
+        return self
 
 
 def read_task_file(path: Path) -> TaskFile:

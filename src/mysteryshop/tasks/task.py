@@ -87,8 +87,10 @@ class Task:
         """What it takes to train, which a task made for `scan` may lack."""
         trainer = self.trainer or self.recipe
         if self.data.train is None or trainer is None:
-            raise TaskError(f"The task has no {'data.train' if trainer else '[recipe]'}, which this needs.")
-        return self.data.train, trainer
+            raise TaskError(
+                f"The task has no {'data.train' if trainer else '[recipe] or [trainer]'}, which this needs."
+            )
+        return self.data.train, trainer.in_folder(self.folder)
 
     @cached_property
     def template(self) -> nn.Module:
@@ -97,6 +99,8 @@ class Task:
         # Training `lambda: model` would overwrite the user's model, and start each reference where the last one ended.
         if callable(self.architecture) and set(network.parameters()) & set(self._network(seed=0).parameters()):
             raise TaskError(_NOT_FRESH)
+        if self.recipe:
+            self.recipe.check_layers(network)
         return network
 
     @cached_property
@@ -123,7 +127,7 @@ class Task:
             "network": network_digest(name, self.folder, self._network),
             "normalisation": digest_of([float(value) for value in self.mean], [float(value) for value in self.std]),
             "starting weights": pretrained_digest(self.start_from, self.folder) if self.start_from else None,
-            "recipe": trainer.digest if (trainer := self.trainer or self.recipe) else None,
+            "recipe": trainer.in_folder(self.folder).digest if (trainer := self.trainer or self.recipe) else None,
         }
 
     def as_stored(self, identity: Mapping[str, str | None]) -> "Task":
@@ -170,4 +174,4 @@ def load_task(task: TaskLike) -> Task:
     path = Path(task).expanduser().absolute()
     file = read_task_file(path)
     data, model = read_dataset(file.data, path.parent), file.model
-    return Task(data, model.architecture, file.recipe, model.mean, model.std, model.start_from, path)
+    return Task(data, model.architecture, file.recipe, model.mean, model.std, model.start_from, path, file.trainer)

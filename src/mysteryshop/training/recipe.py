@@ -8,14 +8,15 @@ from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 from mysteryshop.data.images import Images
 from mysteryshop.data.training_set import TrainingSet
+from mysteryshop.errors import TaskError, suggest
 from mysteryshop.files import digest_of
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.records import Record
-from mysteryshop.train_script import Feed, augment, seed_training, to_floats
+from mysteryshop.train_script import Feed, is_within, prepare, seed_training
 from mysteryshop.training.trainer import Trainer
 
 Count = Annotated[int, Field(ge=1)]
@@ -44,9 +45,14 @@ class Recipe(Trainer):
     momentum: float = Field(0.0, ge=0, lt=1)
     nesterov: bool = False
     weight_decay: float = Field(0.0, ge=0)
-    schedule: Literal["cosine", "constant"] = "cosine"
+    decay_norms_and_biases: bool = True
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    clip_gradients: float = Field(0.0, ge=0)
+    train_only: tuple[str, ...] = ()
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup: float = Field(0.0, ge=0, lt=1)
     crop_padding: int = Field(0, ge=0)
+    crop_area: float = Field(1.0, gt=0, le=1)
     flip: bool = False
     validation: float = Field(0.0, ge=0, le=0.5)
     extra_share: float = Field(0.0, ge=0, lt=1)
@@ -61,6 +67,15 @@ class Recipe(Trainer):
             raise ValueError("'nesterov' needs a 'momentum' above 0, such as 0.9.")
         return self
 
+    def check_layers(self, network: nn.Module) -> None:
+        names = [name for name, parameter in network.named_parameters() if parameter.requires_grad]
+        for layer in self.train_only:
+            if not any(is_within(name, [layer]) for name in names):
+                known = dict.fromkeys(name.partition(".")[0] for name in names)
+                raise TaskError(
+                    f"'recipe.train_only' names '{layer}', which the network does not train. {suggest(layer, known)}"
+                )
+
     def train(self, images: TrainingSet, seed: int, start: Classifier) -> Mapping[str, Tensor]:
         feed = self.feed(images, seed_training(seed), start.device)
         feed.train(start, feed.batches())
@@ -72,7 +87,7 @@ class Recipe(Trainer):
         return Feed((own, images.labels), extra, images.clean.margin, self, generator, device)
 
     def augment(self, images: Images, generator: torch.Generator) -> Tensor:
-        return to_floats(augment(images.pixels, self.crop_padding, self.flip, generator, images.margin))
+        return prepare(images.pixels, self, generator, images.margin)
 
     @property
     def digest(self) -> str:

@@ -8,8 +8,9 @@ import textwrap
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -31,6 +32,10 @@ class Trainer(Record):
     def augment(self, images: Images, generator: torch.Generator) -> Tensor:
         """Floats, as training would show them to the network."""
         return images.floats()
+
+    def in_folder(self, folder: Path) -> Self:
+        """As it runs for a task in that folder."""
+        return self
 
     @property
     def digest(self) -> str:

@@ -11,7 +11,7 @@ from mysteryshop.progress import track
 from mysteryshop.runtime.placement import local_workers
 from mysteryshop.runtime.subject import Subject
 from mysteryshop.tasks.task import TaskLike
-from mysteryshop.verdicts.coverage import KINSHIP, ROUNDING, Coverage, coverage_for
+from mysteryshop.verdicts.coverage import KINSHIP, LAYERS, ROUNDING, Coverage, coverage_for
 from mysteryshop.verdicts.deliveries import Deliveries, Origin, access_to, as_list, failure, name_of, read_delivery
 from mysteryshop.verdicts.exhibits import find_exhibits
 from mysteryshop.verdicts.growth import Grower, pool_to_grow
@@ -46,7 +46,7 @@ def audit(
     task: TaskLike | None = None,
     device: Device = None,
 ) -> Audit:
-    """Judge each model: a path, an `nn.Module`, or a function from images in [0, 1] to class scores.
+    """Judge each model: the path of weights or of an ONNX file, an `nn.Module`, or a function from images to scores.
 
     One that cannot be read gets the verdict `error`. `detector` and `alpha` default to the pool's own; anything else
     makes the result exploratory. `weights` chooses among several sets of weights in a file. With `grow`, references are
@@ -57,7 +57,7 @@ def audit(
     pool = pool_to_grow(pool, task, detector, alpha, rule, same_provider) if grow else open_pool(pool, task)
     alpha = pool.manifest.alpha if alpha is None else alpha
     chosen = DETECTORS.make(detector or pool.manifest.detector)
-    coverage = coverage_for(access_to(deliveries), chosen, ROUNDING, *[KINSHIP] * same_provider)
+    coverage = coverage_for(access_to(*deliveries), chosen, LAYERS, ROUNDING, *[KINSHIP] * same_provider)
     _check_settings(alpha, rule)
     check_pool(pool, crew.device)
     pool.task.training()  # the recipe check needs it, and would say so only after all the measuring
@@ -69,7 +69,9 @@ def audit(
     results, judged = [], []
     for delivery in track(deliveries, "Auditing", len(deliveries)):
         try:
-            subject, origin = read_delivery(delivery, pool.task, crew.device, test.scorer.cache, weights)
+            subject, origin = read_delivery(
+                delivery, pool.task, crew.device, test.scorer.cache, weights, coverage.access
+            )
             judgement = (grower or test).judge(subject)
             results.append(_describe(subject, origin, judgement, grower.test if grower else test))
             if same_provider:
@@ -191,7 +193,7 @@ def _why_exploratory(pool: Pool, detector: Detector, alpha: float, rule: Rule) -
 
 
 def _left_out(coverage: Coverage, scorer: Scorer) -> str | None:
-    unreachable = f"Only the outputs could be reached, which left out {', and '.join(coverage.skipped)}."
+    unreachable = f"Only the outputs could be reached, which left out: {'; '.join(coverage.skipped)}."
     sentences = [unreachable if coverage.skipped else None, scorer.detector.left_out(scorer.context)]
     return " ".join(filter(None, sentences)) or None
 

@@ -16,11 +16,13 @@ class Step(NamedTuple):
 
 
 ROUNDING = Step("rounding the references to the model's precision", Access.WEIGHTS)
+LAYERS = Step("comparing its layers with the task's", Access.WEIGHTS)
 KINSHIP = Step("comparing the deliveries' weights with each other", Access.WEIGHTS)
 
 
 @dataclass(frozen=True)
 class Coverage:
+    access: Access
     detector: Detector  # as far as it can run
     steps: tuple[Step, ...]
     skipped: list[str]
@@ -36,4 +38,4 @@ def coverage_for(access: Access, detector: Detector, *steps: Step) -> Coverage:
                 f"{access.name.lower()} can be reached."
             )
         detector, skipped = variant[0], [variant[1], *skipped]
-    return Coverage(detector, tuple(step for step in steps if step.needs <= access), skipped)
+    return Coverage(access, detector, tuple(step for step in steps if step.needs <= access), skipped)

@@ -1,7 +1,8 @@
-"""From what the user hands over, a file, a module or a function, to a subject that detectors can examine."""
+"""From what the user hands over, weights, a graph or a function, to a subject that detectors can examine."""
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict, cast
 
@@ -15,6 +16,8 @@ from mysteryshop.models.architectures import source_files
 from mysteryshop.models.architectures.libraries import plain_name
 from mysteryshop.models.checkpoints import read_checkpoint, read_module, weights_digest
 from mysteryshop.models.checkpoints.configs import Usage
+from mysteryshop.models.checkpoints.formats import HEAD_BYTES, Format, identify
+from mysteryshop.models.onnx_graphs import OnnxGraph
 from mysteryshop.models.pretrained import HUB_PREFIX
 from mysteryshop.runtime.cache import Cache
 from mysteryshop.runtime.subject import Subject
@@ -46,12 +49,23 @@ def as_list(models: Deliveries) -> list[Delivery]:
     return listed
 
 
-def access_to(deliveries: list[Delivery]) -> Access:
-    """One result describes one test, so it must be the same for all of them."""
-    functions = {not isinstance(delivery, str | os.PathLike | nn.Module) for delivery in deliveries}
-    if len(functions) > 1:
-        raise ModelError("Less can be tested of a function than of weights. Give the two kinds in separate calls.")
-    return Access.OUTPUTS if functions == {True} else Access.WEIGHTS
+def access_to(*deliveries: Delivery) -> Access:
+    """The most that any of them gives. One result describes one test, so those that give less are refused."""
+    return max(Access.WEIGHTS if _has_weights(delivery) else Access.OUTPUTS for delivery in deliveries)
+
+
+def _has_weights(delivery: Delivery) -> bool:
+    if not isinstance(delivery, str | os.PathLike):
+        return isinstance(delivery, nn.Module)
+    with suppress(OSError, ValueError):  # which reading it will report
+        if _path(delivery).is_file():
+            with _path(delivery).open("rb") as file:
+                return identify(file.read(HEAD_BYTES)) is not Format.ONNX
+    return True
+
+
+def _path(delivery: PathLike) -> Path:
+    return Path(os.path.expanduser(delivery))  # noqa: PTH111 (pathlib's raises for a file named "~old")
 
 
 def name_of(delivery: Delivery) -> str:
@@ -61,17 +75,25 @@ def name_of(delivery: Delivery) -> str:
 
 
 def read_delivery(
-    delivery: Delivery, task: Task, device: torch.device, cache: Cache, weights: str | None
+    delivery: Delivery, task: Task, device: torch.device, cache: Cache, weights: str | None, access: Access
 ) -> tuple[Subject, Origin]:
-    """The network always comes from the task, so a file or a module that computes anything else is refused."""
+    """Weights go into the task's network, so a file or a module that computes anything else is refused."""
+    if access_to(delivery) < access:
+        raise ModelError(
+            "Only the outputs of a function or an ONNX file can be reached, and this test takes more. Audit it in a "
+            "call without other kinds of model, or ask for the weights."
+        )
     if isinstance(delivery, nn.Module):
         checkpoint = read_module(delivery, task.template, choose=weights, run=(task.network_with, task.data.shape))
     elif not isinstance(delivery, str | os.PathLike):
         return Subject.of_function(delivery, task), Origin(path=name_of(delivery))
+    elif access == Access.OUTPUTS:
+        graph = OnnxGraph(_path(delivery), task.data.shape, len(task.classes), task.mean, task.std)
+        return Subject.of_function(graph, task), Origin(path=name_of(delivery), sha256=graph.sha256)
     elif delivery == "":  # an unset shell variable, which as a path would mean the current folder
         raise ModelError("The model's path is empty.")
     else:
-        path = Path(os.path.expanduser(delivery))  # noqa: PTH111 (pathlib's raises for a file named "~old")
+        path = _path(delivery)
         checkpoint = read_checkpoint(path, task.template, choose=weights, usage=_usage(task, path))
     origin = Origin(
         path=name_of(delivery), sha256=checkpoint.sha256, precision=checkpoint.precision, weights=checkpoint.location

@@ -53,11 +53,13 @@ def pool_to_grow(
     opened = open_pool(path, task)
     _refuse_learner(chosen or DETECTORS.make(opened.manifest.detector))
     have, needed = len(opened.references), full_size(alpha or opened.manifest.alpha)
-    lacking = f"The pool {opened.path} has {have} of the {needed} references that the test may need"
-    if have < needed and any(member.seed is None for member in opened.references):
-        raise PoolError(f"{lacking}, and cannot grow: another program trained them. Add more with `pool import`.")
-    if have < needed and not os.access(opened.path, os.W_OK):
-        raise PoolError(f"{lacking}, and cannot grow: it is read-only. Audit against a copy.")
+    if have < needed:
+        opened.refuse_other_trainers(imported=False)
+        if not os.access(opened.path, os.W_OK):
+            raise PoolError(
+                f"The pool {opened.path} has {have} of the {needed} references that the test may need, and cannot "
+                "grow: it is read-only. Audit against a copy."
+            )
     return opened
 
 

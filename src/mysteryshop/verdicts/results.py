@@ -13,6 +13,7 @@ from mysteryshop.detectors.base import Detector, EvidenceKind
 from mysteryshop.files import PathLike
 from mysteryshop.records import Record
 from mysteryshop.tasks.task import Task
+from mysteryshop.training.command import Command
 
 Verdict = Literal["flagged", "no-evidence", "inconclusive", "error"]
 Cause = Literal["misfit", "failed-run", "off-recipe", "small-pool", "unconfirmed"]
@@ -118,6 +119,7 @@ class Inputs(Record):
     task: str | None  # None if it was made in Python
     architecture: str | None  # likewise
     recipe: dict[str, Any] | None
+    command: list[str] | None = None  # of the trainer
     test_data: str  # a digest
     weights: str | None
     device: str
@@ -128,6 +130,7 @@ class Inputs(Record):
             task=shown_path(task.folder.resolve() / task.path.name) if task.path else None,
             architecture=task.architecture if isinstance(task.architecture, str) else None,
             recipe=task.recipe.model_dump(mode="json", exclude_none=True) if task.recipe else None,
+            command=list(task.trainer.command) if isinstance(task.trainer, Command) else None,
             test_data=task.data.test.digest,
             weights=weights,
             device=str(device),

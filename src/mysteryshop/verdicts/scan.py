@@ -17,6 +17,7 @@ from mysteryshop.detectors.triggers.confirmation import LARGEST_MASK, is_ordinar
 from mysteryshop.detectors.triggers.scanner import CONFIRMED_RATE, Finding, Scanner, engine_for
 from mysteryshop.errors import ModelError, Unsupported
 from mysteryshop.hardware import Device
+from mysteryshop.models.access import Access
 from mysteryshop.progress import track
 from mysteryshop.records import Record
 from mysteryshop.runtime.cache import Cache
@@ -25,8 +26,7 @@ from mysteryshop.runtime.subject import Subject
 from mysteryshop.runtime.workers import Workers
 from mysteryshop.tasks.task import Task, TaskLike, load_task
 from mysteryshop.text import class_name
-from mysteryshop.verdicts.coverage import coverage_for
-from mysteryshop.verdicts.deliveries import Deliveries, Delivery, Origin, access_to, as_list, failure, read_delivery
+from mysteryshop.verdicts.deliveries import Deliveries, Delivery, Origin, as_list, failure, read_delivery
 from mysteryshop.verdicts.exhibits import png_of
 from mysteryshop.verdicts.misfit import find_misfit
 from mysteryshop.verdicts.results import DetectorUsed, Inputs, ModelResult, Results, Verdict
@@ -81,7 +81,6 @@ def scan(
     HOST:PORT `ray`, examine several models at a time.
     """
     deliveries, method = as_list(models), _with_own_rule(DETECTORS.make(detector))
-    coverage_for(access_to(deliveries), method)  # it refuses a function
     context = Context(load_task(task), seed)
     crew = open_workers(context.task, workers, ray, device)
     results = dict(track(_results(deliveries, weights, method, context, crew), "Scanning", len(deliveries)))
@@ -122,7 +121,9 @@ def _results(
     def read(numbered: Iterable[tuple[int, Delivery]]) -> Iterator[tuple[int, Subject, Origin]]:
         for place, delivery in numbered:
             try:
-                subject, origin = read_delivery(delivery, context.task, workers.device, Cache(), weights)
+                subject, origin = read_delivery(
+                    delivery, context.task, workers.device, Cache(), weights, Access.WEIGHTS
+                )
             except ModelError as error:
                 unreadable.append((place, ScanResult(**dict(failure(delivery, error)))))
             else:

@@ -9,7 +9,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from mysteryshop.errors import ModelError
+from mysteryshop.errors import ModelError, NotFinite
 from mysteryshop.models.checkpoints.formats import excerpt
 from mysteryshop.models.checkpoints.limits import MAX_NAME_LENGTH, MAX_WEIGHT_SETS, Limits
 from mysteryshop.models.checkpoints.pytorch_files import Group
@@ -200,8 +200,9 @@ def cast_to_template(delivered: Mapping[str, Tensor], template: Mapping[str, Ten
     mistyped = [f"{name} is {_type_name(tensor)}" for name, tensor, own in pairs if not _converts(tensor, own)]
     _refuse("Tensors have the wrong type, as in a quantised model", mistyped)
     cast = {name: tensor.to(template[name].dtype).contiguous() for name, tensor in weights.items()}
-    doubtful = (name for name in cast if not cast[name].sum().isfinite())  # several times quicker than the exact test
-    _refuse("Tensors hold NaN or infinite values", [name for name in doubtful if not cast[name].isfinite().all()])
+    unsummable = (name for name in cast if not cast[name].sum().isfinite())  # several times quicker than the exact test
+    infinite = [name for name in unsummable if not cast[name].isfinite().all()]
+    _refuse("Tensors hold NaN or infinite values", infinite, NotFinite)
     variances = (name for name in cast if name.endswith("running_var"))
     _refuse("BatchNorm variances are negative", [name for name in variances if (cast[name] < 0).any()])
 
@@ -232,6 +233,6 @@ def _type_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _refuse(problem: str, cases: list[str]) -> None:
+def _refuse(problem: str, cases: list[str], error: type[ModelError] = ModelError) -> None:
     if cases:
-        raise ModelError(f"{problem}: {_first_few(cases)}.")
+        raise error(f"{problem}: {_first_few(cases)}.")
