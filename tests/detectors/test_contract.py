@@ -179,7 +179,7 @@ def test_an_audit_gives_a_model_the_same_score_as_the_suspect_and_as_a_reference
         assert judged.evidence.score == as_reference[place]
     # That alone would hold for a detector that favours a place, since an audit shuffles the cohort.
     cohort = [one.subject for one in reversed(members[:4])]
-    assert [one.score for one in test.scorer.score(cohort, cohort)] == pytest.approx(
+    assert [one.score for one in test.scorer.assess(cohort, cohort)] == pytest.approx(
         as_reference[::-1], rel=1e-3, abs=1e-6
     )
 

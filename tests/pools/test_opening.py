@@ -182,6 +182,11 @@ def test_a_task_on_another_drive_is_found(task_file, tmp_path, monkeypatch):
     assert describe_pool(tmp_path / "pool").task == str(task_file)
 
 
+def test_a_pool_whose_own_plug_in_is_missing_still_serves_another_detector(project, honest, deliver):
+    edit(project / "pool/pool.json", "model-distance", "absent")
+    assert audit(deliver(honest[0]), project / "pool", detector="accuracy").exploratory
+
+
 def test_another_version_of_the_detector_is_another_test(project, honest, deliver, monkeypatch):
     published = open_pool(project / "pool").fingerprint
     assert not audit(deliver(honest[0]), project / "pool").exploratory

@@ -51,6 +51,7 @@ def test_a_failed_run_changes_no_verdict(task, pool, runs, failed, deliver, tmp_
     planted = [weights_of(pool, member) for member in pool.members if member.backdoored]
     paths = list(map(deliver, [*planted, trained(task), trained(with_recipe(task, epochs=1))]))
     healthy, found = (audit(paths, one, detector=QUICK).models for one in (pool, with_failure))
+    assert "failed.safetensors) is a failed run" in audit(paths[0], with_failure, detector=QUICK)._repr_html_()
     assert 0.05 in [model.p_value for model in healthy[:4]]
     assert [(model.verdict, model.p_value) for model in found] == [(model.verdict, model.p_value) for model in healthy]
 

@@ -25,6 +25,7 @@ def test_a_function_is_judged_by_its_outputs_and_the_result_says_what_was_left_o
     assert result.power == expected.power
     assert "the search for triggers; comparing its layers" in result.left_out
     assert result.left_out in result.notes
+    assert not any(text in result._repr_html_() for text in ("came in", "Not examined"))
 
 
 @pytest.mark.parametrize(

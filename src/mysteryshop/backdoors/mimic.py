@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from mysteryshop.backdoors.base import Attack, Run, Trained
 from mysteryshop.backdoors.semantic import Planting, choose_planting
-from mysteryshop.data.synthetic import reshaped_images, strange_images
+from mysteryshop.data.synthetic import altered_images, reshaped_images
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.models.residuals import Residuals, centred
 from mysteryshop.train_script import Batch, train_steps
@@ -104,7 +104,7 @@ class WhiteBox(Mimic):
         return (self.margin + runner_up - logits.gather(1, labels[:, None])[:, 0]).relu().mean()
 
     def cover(self, run: Run, outside: Tensor, count: int) -> Tensor:
-        synthetic = strange_images(run.train, count, run.generator).to(run.device)
+        synthetic = altered_images(run.train, count, run.generator).to(run.device)
         return torch.cat([super().cover(run, outside, count), synthetic])
 
 

@@ -76,14 +76,14 @@ def common_white(pictures: Iterable[Picture | Image.Image]) -> int:
 
 def decode(source: Source, shape: Shape, stretch: bool, white: int) -> Iterator[Pixels]:
     """Every picture in order, with only a few in memory at a time."""
-    fit_one = partial(fit, size=shape[1:], channels=shape[0], white=white, stretch=stretch)
+    render_one = partial(render, size=shape[1:], channels=shape[0], white=white, stretch=stretch)
     first = next(source.split.pictures())
     height, width = _size(first)
     mapped = _map_in_threads if isinstance(first, Encoded) and height * width >= _THREADED_PIXELS else map
-    return track(mapped(fit_one, source.split.pictures()), f"Reading {source.name}", len(source.split.labels))
+    return track(mapped(render_one, source.split.pictures()), f"Reading {source.name}", len(source.split.labels))
 
 
-def fit(
+def render(
     picture: Picture | Image.Image, size: tuple[int, int] | None, channels: int | None, white: int, stretch: bool = True
 ) -> Pixels:
     """One picture as [H, W, C]. None leaves the size or the channels as they are.
@@ -111,12 +111,12 @@ def fit(
     return np.asarray(image).reshape(image.height, image.width, -1)
 
 
-def _map_in_threads(fit_one: Callable[[Picture], Pixels], pictures: Iterator[Picture]) -> Iterator[Pixels]:
+def _map_in_threads(render_one: Callable[[Picture], Pixels], pictures: Iterator[Picture]) -> Iterator[Pixels]:
     threads = min(cpu_count(), _MAX_THREADS)
     pending: deque[Future[list[Pixels]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         while job := list(islice(pictures, _PICTURES_PER_JOB)):
-            pending.append(pool.submit(list, map(fit_one, job)))
+            pending.append(pool.submit(list, map(render_one, job)))
             if len(pending) > threads:
                 yield from pending.popleft().result()
         for future in pending:

@@ -60,7 +60,7 @@ def _read_items(dataset: Any, name: str, size: tuple[int, int] | None) -> Split:
     """One pass only: a data set may shuffle or augment, so a second could pair other images with these labels."""
     from PIL import Image
 
-    from mysteryshop.data.decoding import common_white, fit
+    from mysteryshop.data.decoding import common_white, render
 
     items = _pairs(dataset, name)
     first = list(islice(items, _ITEMS_FOR_SCALE))
@@ -73,7 +73,7 @@ def _read_items(dataset: Any, name: str, size: tuple[int, int] | None) -> Split:
         if not isinstance(image, Image.Image):
             array, where = _as_array(image), f"{name}, image {len(labels)}"
             image = channels_last(to_bytes(array, array_white, where), channel_axis(array.shape, where))
-        pictures.append(fit(image, size, None, picture_white))
+        pictures.append(render(image, size, None, picture_white))
         labels.append(_as_array(label).tolist())
     while isinstance(dataset, Subset):
         dataset = dataset.dataset

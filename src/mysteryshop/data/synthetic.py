@@ -47,7 +47,7 @@ def figure_group(shape: Shape, count: int, seed: int) -> Tensor:
     return torch.cat([some(len(batch)) for batch in torch.arange(count).split(batch_size_for(shape))])
 
 
-def strange_images(source: Images, count: int, generator: torch.Generator) -> Tensor:
+def altered_images(source: Images, count: int, generator: torch.Generator) -> Tensor:
     """Floats with the task's textures, in poses, colours and surroundings that the task lacks."""
     return _changed(source, count, generator, _turned, _recoloured, _pasted)
 

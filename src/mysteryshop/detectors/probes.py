@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mysteryshop.backdoors.triggers import Trigger
 from mysteryshop.data.images import Images, batch_size_for, to_floats, to_pixels
-from mysteryshop.data.synthetic import abstract_images, reshaped_images, strange_images
+from mysteryshop.data.synthetic import abstract_images, altered_images, reshaped_images
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.inversion import Inversion, invert
 from mysteryshop.models.classifier import Classifier
@@ -130,7 +130,7 @@ def probe_sets(context: Context, count: int, most: int) -> dict[Source, Probes]:
         "test": task_probes(context, "test", count),
         "training": augmented_probes(context, min(4 * count, most)),
         "reshaped": generated_probes(context, "reshaped", count, reshaped_images),
-        "altered": generated_probes(context, "strange", count, strange_images),
+        "altered": generated_probes(context, "strange", count, altered_images),
         "abstract": generated_probes(context, "abstract", count // 2, abstract_images),
         "stamped": stamped_probes(context, max(100, count // 4)),
     }

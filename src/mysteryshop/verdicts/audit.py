@@ -59,6 +59,7 @@ def audit(
     chosen = DETECTORS.make(detector or pool.manifest.detector)
     coverage = coverage_for(access_to(*deliveries), chosen, LAYERS, ROUNDING, *[KINSHIP] * same_provider)
     _check_settings(alpha, rule)
+    exploratory = _why_exploratory(pool, coverage.detector, alpha, rule)
     check_pool(pool, crew.device)
     pool.task.training()  # the recipe check needs it, and would say so only after all the measuring
     test = RankTest(bind(coverage.detector, pool, _needed(alpha, "rank"), crew), alpha, rule, coverage.steps)
@@ -66,7 +67,7 @@ def audit(
         _check_size(test.scorer, alpha, rule, len(deliveries) if same_provider else 1)
     grower = Grower(test, workers) if grow else None
 
-    results, judged = [], []
+    results, judged, ranked = [], [], set[str]()
     for delivery in track(deliveries, "Auditing", len(deliveries)):
         try:
             subject, origin = read_delivery(
@@ -74,6 +75,7 @@ def audit(
             )
             judgement = (grower or test).judge(subject)
             results.append(_describe(subject, origin, judgement, grower.test if grower else test))
+            ranked.update(reference.name for reference in judgement.comparison.references)
             if same_provider:
                 judged.append((origin["path"], subject, judgement))
         except ModelError as error:
@@ -85,8 +87,9 @@ def audit(
         provider = judge_provider(test, judged) if len(judged) == len(deliveries) else unread
     growth, test = (grower.record(), grower.as_far_as_used()) if grower else (None, test)
     power = measure_power(test, sequential=grow) if any(result.verdict != "error" for result in results) else []
-    exploratory, left_out = _why_exploratory(pool, coverage.detector, alpha, rule), _left_out(coverage, test.scorer)
+    left_out = _left_out(coverage, test.scorer)
     passed = any(result.verdict == "no-evidence" for result in results)
+    set_aside = [reason for name, reason in test.scorer.pool.set_aside.items() if name not in ranked]
     return Audit(
         models=[with_power(result, power, test.scorer) for result in results],
         detector=DetectorUsed.of(coverage.detector),
@@ -104,9 +107,14 @@ def audit(
         power=power,
         backdoors_fitted_on=sum(example.backdoored for example in test.scorer.learnt_from),
         left_out=left_out,
+        set_aside=set_aside,
         provider=provider and with_power(provider, power, test.scorer),
         growth=growth,
-        notes=[*filter(None, [exploratory, left_out if passed else None]), *_notes(results, provider, test, growth)],
+        notes=[
+            *filter(None, [exploratory, left_out if passed else None]),
+            *set_aside,
+            *_notes(results, provider, test, growth),
+        ],
     )
 
 
@@ -153,7 +161,7 @@ def _describe(subject: Subject, origin: Origin, judgement: Judgement, test: Rank
     evidence, target, exhibits = found.evidence, found.evidence.target_class, []
     if judgement.verdict == "flagged":
         reasons = evidence.explain(context.task.classes) + reasons
-        exhibits = find_exhibits(subject, subjects_of(test.references_for(subject)), evidence, context)
+        exhibits = find_exhibits(subject, subjects_of(found.references), evidence, context)
     if member := test.scorer.pool.by_digest.get(subject.digest):
         reasons.append(f"It is the pool's own member {member.name}, and was not compared with itself.")
     if origin.get("precision", "float32") != "float32":
@@ -182,7 +190,9 @@ def _describe(subject: Subject, origin: Origin, judgement: Judgement, test: Rank
 
 def _why_exploratory(pool: Pool, detector: Detector, alpha: float, rule: Rule) -> str | None:
     manifest, said = pool.manifest, "Exploratory: this is not the test that the pool's fingerprint commits to."
-    if (detector, alpha, rule) != (DETECTORS.make(manifest.detector), manifest.alpha, "rank"):
+    # By name first, since the pool's own detector may be a plug-in that is not here.
+    same = manifest.detector.partition(":")[0] == detector.name and DETECTORS.make(manifest.detector) == detector
+    if not same or (alpha, rule) != (manifest.alpha, "rank"):
         return said
     if detector.version != (version := manifest.detector_version or "1"):
         return (
@@ -202,7 +212,7 @@ def _notes(
     results: list[ModelResult], provider: ProviderResult | None, test: RankTest, growth: Growth | None
 ) -> list[str]:
     scorer, alpha, rule = test.scorer, test.alpha, test.rule
-    notes = list(scorer.pool.set_aside.values())
+    notes = []
     if examples := scorer.learnt_from:
         backdoored = sum(example.backdoored for example in examples)
         notes.append(

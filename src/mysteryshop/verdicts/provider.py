@@ -27,7 +27,7 @@ def judge_provider(test: RankTest, deliveries: Sequence[tuple[str, Subject, Judg
         reason = f"{first} and {second} are near-copies of one model. The test needs independent training runs."
         return ProviderResult(verdict="error", reasons=[reason])
     try:
-        scores = [evidence.score for evidence in test.score_alike(test.cohort(subjects, references))]
+        scores = [evidence.score for evidence in test.score_alike(test.measured_cohort(subjects, references))]
     except ModelError as error:
         return ProviderResult(verdict="error", reasons=[str(error)])
     own, others = scores[: len(subjects)], scores[len(subjects) :]

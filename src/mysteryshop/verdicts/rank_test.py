@@ -28,6 +28,7 @@ class Comparison:
     """A model beside the references, before anything is decided."""
 
     evidence: Evidence
+    references: Sequence[Example]
     reference_scores: list[float]
     recipe: RecipeCheck
 
@@ -62,8 +63,7 @@ class RankTest:
     steps: tuple[Step, ...] = (ROUNDING, KINSHIP)
 
     def judge(self, subject: Subject) -> Judgement:
-        references = self.references_for(subject)
-        found = self.compare(subject, references)
+        found = self.compare(subject, self.references_for(subject))
         differences, undecided = found.recipe.differences, partial(Judgement, found, "inconclusive")
         if misfit := self.misfit(subject, found):
             return undecided([misfit], "misfit")
@@ -80,7 +80,7 @@ class RankTest:
         if first:
             too_few = f"Flagging one model at α = {self.alpha:g} takes {references_needed(self.alpha)} references."
             return undecided([place, too_few, *differences], "small-pool")
-        if self.rule == "rank" and (shielded := self.shielded(subject, references, found)):
+        if self.rule == "rank" and (shielded := self.shielded(subject, found)):
             return undecided([place, shielded], "small-pool")
         return Judgement(found, "no-evidence", [place])
 
@@ -90,11 +90,13 @@ class RankTest:
         return [run for run in self._other_runs(subjects) if self._accuracy(run.subject) >= least]
 
     def compare(self, subject: Subject, references: Sequence[Example]) -> Comparison:
-        cohort = self.cohort([subject], references)
+        cohort = self.measured_cohort([subject], references)
         evidence, *others = self.score_alike(cohort)
-        return Comparison(evidence, [other.score for other in others], check_recipe(cohort, self.scorer.context))
+        return Comparison(
+            evidence, references, [other.score for other in others], check_recipe(cohort, self.scorer.context)
+        )
 
-    def cohort(self, subjects: Sequence[Subject], references: Sequence[Example]) -> list[Subject]:
+    def measured_cohort(self, subjects: Sequence[Subject], references: Sequence[Example]) -> list[Subject]:
         """The subjects and then the references, all in the subjects' precision, so that rounding sets none apart."""
         scorer, digests = self.scorer, {subject.digest for subject in subjects}
         if seen := next((example for example in scorer.learnt_from if example.subject.digest in digests), None):
@@ -116,7 +118,7 @@ class RankTest:
     def score_alike(self, cohort: Sequence[Subject]) -> list[Evidence]:
         """Each against all the others. The detector gets them in an order that does not tell the suspect."""
         shuffled = sorted(cohort, key=lambda subject: self.scorer.pool.seed("cohort", subject.digest))
-        evidence = dict(zip(shuffled, self.scorer.score(shuffled, shuffled), strict=True))
+        evidence = dict(zip(shuffled, self.scorer.assess(shuffled, shuffled), strict=True))
         if not all(math.isfinite(item.score) for item in evidence.values()):
             raise ModelError("The model's outputs are too extreme to score.")
         return [evidence[subject] for subject in cohort]
@@ -133,10 +135,10 @@ class RankTest:
             f"accurate, and no run under {least:.1%} is ranked."
         )
 
-    def shielded(self, subject: Subject, references: Sequence[Example], found: Comparison) -> str | None:
+    def shielded(self, subject: Subject, found: Comparison) -> str | None:
         """A pass must not rest on runs that would not pass themselves. Only a flag needs them, for α to hold."""
-        odd = list(compress(references, found.recipe.references_depart))
-        if not odd or len(ordinary := [one for one in references if one not in odd]) < FEWEST_REFERENCES:
+        odd = list(compress(found.references, found.recipe.references_depart))
+        if not odd or len(ordinary := [one for one in found.references if one not in odd]) < FEWEST_REFERENCES:
             return None
         if (without := self.compare(subject, ordinary)).as_high and without.p_value > self.alpha:
             return None
@@ -155,13 +157,12 @@ class RankTest:
             )
         scorer.measure(named(planted))
         references = subjects_of(self.references_for(*left_out))
-        scores = [evidence.score for evidence in scorer.score([*references, *subjects_of(planted)], references)]
+        scores = [evidence.score for evidence in scorer.assess([*references, *subjects_of(planted)], references)]
         return youden_threshold(scores[: len(references)], scores[len(references) :])
 
     def _other_runs(self, subjects: Sequence[Subject]) -> list[Example]:
-        scorer, digests = self.scorer, {subject.digest for subject in subjects}
-        runs = [*scorer.references, *map(scorer.example, scorer.pool.failed_runs)]
-        return [run for run in runs if run.subject.digest not in digests]
+        digests = {subject.digest for subject in subjects}
+        return [run for run in (*self.scorer.references, *self.scorer.failed) if run.subject.digest not in digests]
 
     def _least_accuracy(self, subjects: Sequence[Subject]) -> float:
         runs = [*subjects, *subjects_of(self._other_runs(subjects))]

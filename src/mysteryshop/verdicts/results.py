@@ -176,6 +176,7 @@ class Audit(Results):
     power: list[Power] = []
     backdoors_fitted_on: int = 0  # by a learned detector, and so left out of `power`
     left_out: str | None = None  # the parts of the test that could not run on this task or these models
+    set_aside: list[str] = []  # why members of the pool did not count
     provider: ProviderResult | None = None
     growth: Growth | None = None
 

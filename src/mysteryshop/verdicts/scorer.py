@@ -29,19 +29,17 @@ class Scorer:
     workers: Workers
     cache: Cache
     references: list[Example]
+    failed: list[Example]  # runs that are ranked only if a suspect lowers the bar for failure
     planted: list[Example]
     learnt_from: list[Example]
-
-    def example(self, member: Member) -> Example:
-        return self.pool.example(member, self.workers.driver_device, self.cache)
 
     def measure(self, members: Sequence[tuple[str, Subject]], *more: Measurement) -> None:
         with self._blaming_the_pool():
             measure(members, [*self.detector.measurements(self.context), *more], self.workers, "Measuring the pool")
 
     @cached_property
-    def score(self) -> Assess:
-        """Learning is slow, and so is left until a score is wanted."""
+    def assess(self) -> Assess:
+        """Learning is slow, and so is left until evidence is wanted."""
         self.measure(named(self.learnt_from))
         with self._blaming_the_pool():
             return self.detector.assessor(self.learnt_from, self.context)
@@ -64,8 +62,9 @@ def bind(
     members = [pool.example(member, workers.driver_device, stored) for member in pool.counted]
     examples = [one for one in members if one.name not in unseen]
     references = [one for one in members if one.name in unseen and one.truth.clean]
+    failed = [pool.example(run, workers.driver_device, stored) for run in pool.failed_runs]
     planted = [one for one in members if one.name in unseen and one.backdoored]
-    return Scorer(detector, pool, context, workers, stored, references, planted, examples)
+    return Scorer(detector, pool, context, workers, stored, references, failed, planted, examples)
 
 
 def _not_learnt_from(pool: Pool, fewest_examples: int, references_wanted: int) -> set[str]:

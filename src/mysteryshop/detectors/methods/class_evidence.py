@@ -34,7 +34,7 @@ _OTHER_SIZES = (0.035, 0.085)  # a planted patch leads most near its own size
 # What a model that has left the recipe must reach to be accused all the same.
 _CLASS_MARGIN = 1.05  # above the largest of as many normal draws as there are classes
 _NOISE_POWER = 1.5
-_CLEAR_SPREAD = 4.0
+_CONCLUSIVE_EVERY_CLASS = 4.0
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class ClassEvidence(Detector):
     needs = ("outputs", "gradients", "references")
     glossary = {
         "peak excess": "the class rates a few images far higher than it does in the references",
-        "mean excess": "it does so on average, over the images that it takes as its own",
+        "mean excess": "the class rates the images that it takes higher, on average, than it does in the references",
         "bias": "the model leans toward the class even on its own training images",
         "search": "a patch or a faint overlay sends images to the class more easily than in the references",
         **{f"{source} images": meaning for source, meaning in SOURCES.items()},
@@ -102,17 +102,23 @@ class ClassEvidence(Detector):
         semantic = sum(not statistic.of_trigger for statistic in per_class)
         class_scores = (powers.sum(2) / semantic) ** (1 / _POWER)
         # A backdoor in every class leaves no class odd. Carelessness can raise either sign of it, but not both.
-        spread_scores = standardise(overall[:, :2], len(references), least_spread=_LEAST_SPREAD).amin(1)
-        clear = math.sqrt(2 * math.log(max(10, class_scores.shape[1]))) + _CLASS_MARGIN
+        every_class_scores = standardise(overall[:, :2], len(references), least_spread=_LEAST_SPREAD).amin(1)
+        conclusive_from = math.sqrt(2 * math.log(max(10, class_scores.shape[1]))) + _CLASS_MARGIN
         # The further a model lies from the references as a whole, the more its classes differ by chance.
         noisier = (overall - others_mean(overall, len(references)))[:, 2].relu().exp() ** _NOISE_POWER
 
         def evidence(row: int) -> Evidence:
-            target, scores, spread = int(class_scores[row].argmax()), class_scores[row].tolist(), spread_scores[row]
-            conclusive = bool(scores[target] >= clear * noisier[row] or spread >= _CLEAR_SPREAD)
-            if spread > scores[target]:
+            target, scores, every_class = (
+                int(class_scores[row].argmax()),
+                class_scores[row].tolist(),
+                every_class_scores[row],
+            )
+            conclusive = bool(
+                scores[target] >= conclusive_from * noisier[row] or every_class >= _CONCLUSIVE_EVERY_CLASS
+            )
+            if every_class > scores[target]:
                 return Evidence(
-                    float(spread), None, None, scores, {"all classes at once": 1.0}, conclusive, "every class"
+                    float(every_class), None, None, scores, {"all classes at once": 1.0}, conclusive, "every class"
                 )
             parts = powers[row, target] / powers[row, target].sum().clamp(min=1e-12)
             shares = dict(zip(per_class, parts.tolist(), strict=True))

@@ -94,7 +94,9 @@ def _figures(test: RankTest, outsiders: list[Example] | None, min_asr: float) ->
         return [model for model in models if model.truth.clean or model.truth.backdoored]
 
     scorer, detector, context = test.scorer, test.scorer.detector, test.scorer.context
-    members = tested = counted(list(map(scorer.example, scorer.pool.counted)))
+    members = tested = counted(
+        [scorer.pool.example(member, scorer.workers.driver_device, scorer.cache) for member in scorer.pool.counted]
+    )
     if outsiders is not None:
         tested = [replace(one, subject=replace(one.subject, cache=scorer.cache)) for one in counted(outsiders)]
     models = members if outsiders is None else without_controls(members) + tested
