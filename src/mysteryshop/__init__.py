@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from mysteryshop.training.recipe import Recipe as Recipe
     from mysteryshop.training.trainer import Trainer as Trainer
     from mysteryshop.verdicts.audit import audit as audit
+    from mysteryshop.verdicts.confirm import confirm as confirm
     from mysteryshop.verdicts.scan import scan as scan
 
 _HOMES = {
@@ -47,6 +48,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "audit": "verdicts.audit",
     "build_pool": "pools.build",
+    "confirm": "verdicts.confirm",
     "describe_pool": "pools.summary",
     "evade": "research.challenge.evade",
     "evaluate": "research.evaluation.evaluate",

@@ -66,7 +66,7 @@ def stand_ins(task, pool, tmp_path, monkeypatch):
 
     return {
         **dict.fromkeys(["task.toml", "examples/challenge-mnist.toml"], task_file),
-        "my-images/": image_folders,
+        **dict.fromkeys(["my-images/", "suspected/"], image_folders),
         **dict.fromkeys(["delivery.pt", "delivery.safetensors", "model.safetensors"], model),
         "labels.csv": labels,
         "my_training.py": lambda path: path.write_text("import torch\n"),

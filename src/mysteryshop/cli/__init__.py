@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from mysteryshop.cli import audit, challenge, demo, evaluate, orders, pool, scan, study
+from mysteryshop.cli import audit, challenge, confirm, demo, evaluate, orders, pool, scan, study
 from mysteryshop.errors import MysteryshopError
 from mysteryshop.streams import survive_closed_pipes
 from mysteryshop.text import printable
@@ -31,6 +31,7 @@ app.command()(orders.init)
 app.command()(orders.order)
 app.add_typer(pool.app, name="pool", context_settings=_GROUP)
 app.command()(audit.audit)
+app.command()(confirm.confirm)
 app.command()(scan.scan)
 app.command()(evaluate.evaluate)
 app.command()(study.study)

@@ -5,10 +5,11 @@ import re
 import shlex
 
 from mysteryshop.research.evaluation.results import Evaluation
+from mysteryshop.verdicts.confirm import Confirmation
 from mysteryshop.verdicts.results import Audit
 from mysteryshop.verdicts.scan import Scan
 
-Result = Audit | Scan | Evaluation
+Result = Audit | Scan | Confirmation | Evaluation
 
 _MODULE = re.compile(r"<\w+>")  # what a result calls a model that was handed over in memory
 
@@ -20,6 +21,9 @@ def command_for(result: Result) -> list[str] | None:
         name, paths = "evaluate", [result.pool.path]
         options = [("detector", row.label) for row in result.detectors]
         options += [("test", result.test), ("min-asr", result.min_asr or None)]
+    elif isinstance(result, Confirmation):
+        name, paths = "confirm", [result.models[0].path]
+        options = [("pool", result.pool.path), ("images", result.images)]
     else:
         name, paths = "audit" if isinstance(result, Audit) else "scan", [model.path for model in result.models]
         options = [("detector", result.detector.label)]

@@ -14,11 +14,11 @@ from mysteryshop.report.command import Result, command_for
 from mysteryshop.report.destination import now, save
 from mysteryshop.research.evaluation.results import Evaluation
 from mysteryshop.verdicts.ranks import references_needed
-from mysteryshop.verdicts.results import Audit, Results
+from mysteryshop.verdicts.results import Results
 
 
 def write_report(result: Result, path: PathLike) -> None:
-    """Write what `audit`, `scan` or `evaluate` returned to `path`. Only an earlier report is ever replaced."""
+    """Write the result of `audit`, `confirm`, `scan` or `evaluate` to `path`, replacing only an earlier report."""
     save(_render(result, notebook=False), path)
 
 
@@ -28,8 +28,8 @@ def notebook_view(result: Result) -> str:
 
 
 def _render(result: Result, *, notebook: bool) -> str:
-    kind = "evaluation" if isinstance(result, Evaluation) else "audit" if isinstance(result, Audit) else "scan"
-    template = _environment().get_template("evaluation.html" if kind == "evaluation" else "verdicts.html")
+    kind = type(result).__name__.lower()
+    template = _environment().get_template("verdicts.html" if kind in ("audit", "scan") else f"{kind}.html")
     shown = result if isinstance(result, Evaluation) else _with_distinct_names(result)
     return template.render(result=shown, kind=kind, notebook=notebook, command=command_for(result), written=now())
 

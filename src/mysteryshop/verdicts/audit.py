@@ -64,7 +64,7 @@ def audit(
     pool.task.training()  # the recipe check needs it, and would say so only after all the measuring
     test = RankTest(bind(coverage.detector, pool, _needed(alpha, "rank"), crew), alpha, rule, coverage.steps)
     if not grow:
-        _check_size(test.scorer, alpha, rule, len(deliveries) if same_provider else 1)
+        check_size(test.scorer, alpha, rule, len(deliveries) if same_provider else 1)
     grower = Grower(test, workers) if grow else None
 
     results, judged, ranked = [], [], set[str]()
@@ -128,7 +128,7 @@ def _check_settings(alpha: float, rule: Rule) -> None:
         raise PoolError(f"The rule is 'rank' or 'youden', not '{rule}'.")
 
 
-def _check_size(scorer: Scorer, alpha: float, rule: Rule, deliveries: int) -> None:
+def check_size(scorer: Scorer, alpha: float, rule: Rule = "rank", deliveries: int = 1) -> None:
     pool, name, fewest = scorer.pool, scorer.detector.name, scorer.detector.fewest_examples
     needed, clean, ranked = _needed(alpha, rule, deliveries), len(pool.references), len(scorer.references)
     backdoored = sum(member.backdoored for member in pool.counted)
