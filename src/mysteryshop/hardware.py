@@ -3,7 +3,7 @@
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -39,16 +39,25 @@ def arithmetic_of(device: torch.device) -> str:
     return f"torch {torch.__version__} on {device.type}, {chip or torch.backends.cpu.get_cpu_capability()}"
 
 
+def full_precision(device: torch.device) -> AbstractContextManager[None]:
+    """True float32, for measuring. cuDNN's default, TF32, rounds by more than fine-tuned runs differ."""
+    return _whatever_the_caller_has_set(device, cudnn_precision="ieee")
+
+
+def default_precision(device: torch.device) -> AbstractContextManager[None]:
+    """As in a new process, for training. References that round otherwise make every honest delivery stand out."""
+    return _whatever_the_caller_has_set(device, cudnn_precision="tf32")
+
+
 @contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """True float32, whatever the caller has set. cuDNN's default, TF32, rounds by more than fine-tuned runs differ."""
+def _whatever_the_caller_has_set(device: torch.device, cudnn_precision: str) -> Iterator[None]:
     backends: Any = torch.backends
     with ExitStack() as stack:
         for operation in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv):
             stack.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
-            operation.fp32_precision = "ieee"
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        yield
+            operation.fp32_precision = cudnn_precision if operation is backends.cudnn.conv else "ieee"
+        with torch.autocast(device.type, enabled=False), torch.inference_mode(False), torch.enable_grad():
+            yield
 
 
 def keep_freed_memory() -> None:

@@ -139,6 +139,13 @@ def test_building_leaves_the_callers_random_state_alone(task, tmp_path):
     assert torch.get_rng_state().equal(before)
 
 
+@pytest.mark.parametrize("mode", [lambda: torch.autocast("cpu", torch.bfloat16), torch.inference_mode])
+def test_the_callers_arithmetic_does_not_reach_the_references(mode, task_file, tmp_path):
+    with mode():
+        inside = build(task_file, tmp_path / "inside", clean=1)
+    assert digests(inside) == digests(build(task_file, tmp_path / "outside", clean=1))
+
+
 def test_a_folder_of_other_files_is_not_written_to(task, tmp_path):
     (tmp_path / "thesis.json").write_text(json.dumps("mine"))
     with pytest.raises(PoolError, match="is not a pool"):

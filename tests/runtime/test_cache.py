@@ -16,10 +16,13 @@ from mysteryshop.runtime.subject import Measurement
 from mysteryshop.runtime.workers import Workers
 
 PLUG_IN = """\
+from pathlib import Path
 from limits import SCORE
 from mysteryshop import DETECTORS
 from mysteryshop.detectors.base import Evidence
 from mysteryshop.detectors.standalone import Standalone
+
+SCORE *= int(Path(__file__).with_name("factor.txt").read_text())
 
 
 @DETECTORS.register
@@ -82,6 +85,7 @@ def test_a_plug_in_is_measured_again_only_when_its_code_has_changed(
 ):
     (tmp_path / "plug_in.py").write_text(PLUG_IN)
     (tmp_path / "limits.py").write_text("SCORE = 1")
+    (tmp_path / "factor.txt").write_text("1")
     monkeypatch.setenv("MYSTERYSHOP_PLUGINS", str(tmp_path / "plug_in.py"))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("sys.dont_write_bytecode", True)
@@ -100,3 +104,12 @@ def test_a_plug_in_is_measured_again_only_when_its_code_has_changed(
     assert in_a_new_process() == ({2}, True)
     edit(tmp_path / "limits.py", "1", "20")
     assert in_a_new_process() == ({21}, True)
+    edit(tmp_path / "factor.txt", "1", "2")
+    assert in_a_new_process() == ({41}, True)
+
+
+def test_an_audit_in_inference_mode_is_the_same_audit(pool, honest, deliver, tmp_path):
+    copy = open_pool(shutil.copytree(pool.path, tmp_path / "copy", ignore=shutil.ignore_patterns("cache")))
+    with torch.inference_mode():
+        inside = audit(deliver(honest[0]), copy, workers=1).models[0]
+    assert inside.score == pytest.approx(audit(deliver(honest[0]), pool, workers=1).models[0].score)

@@ -8,11 +8,9 @@ import ast
 import builtins
 import importlib
 import importlib.util
-import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import lru_cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -23,30 +21,12 @@ from torch import nn
 
 from mysteryshop.errors import TaskError, suggest
 from mysteryshop.files import digest_of
-
-_STANDARD_LIBRARY = Path(os.__file__).resolve().parent
-_opened: dict[Path, set[Path]] = {}  # by each architecture's file, while it was imported and called
-_building: ContextVar[set[Path] | None] = ContextVar("building", default=None)
+from mysteryshop.opened_files import opened_by, watching
 
 
 def build_from_file(file: Path, function: str) -> nn.Module:
-    _watch_opened_files()
-    token = _building.set(_opened.setdefault(file.resolve(), set()))
-    try:
+    with watching(file):
         return _build(file, function)
-    finally:
-        _building.reset(token)
-
-
-@cache
-def _watch_opened_files() -> None:
-    def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and (opened := _building.get()) is not None:
-            path, _, flags = arguments
-            if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_RDWR):
-                opened.add(Path(os.fsdecode(path)).absolute())
-
-    sys.addaudithook(note)
 
 
 def _build(file: Path, function: str) -> nn.Module:
@@ -71,14 +51,7 @@ def code_digest(file: Path) -> str:
 
 def source_files(file: Path) -> list[Path]:
     """`file`, the modules in its folder that its imports reach, and what else it has opened there while building."""
-    root, files = file.parent.resolve(), list(_code_with_siblings(file))
-    for opened in sorted(_opened.get(file.resolve(), ())):
-        path = Path(importlib.util.source_from_cache(opened)) if opened.parent.name == "__pycache__" else opened
-        path = path.parent.resolve() / path.name
-        installed = {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(_STANDARD_LIBRARY)
-        if path.is_relative_to(root) and path.is_file() and not installed:
-            files.append(file.parent / path.relative_to(root))
-    return list(dict.fromkeys(files))
+    return list(dict.fromkeys([*_code_with_siblings(file), *opened_by(file)]))
 
 
 def _code_with_siblings(file: Path) -> dict[Path, str]:
