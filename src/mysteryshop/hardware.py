@@ -56,7 +56,9 @@ def _whatever_the_caller_has_set(device: torch.device, cudnn_precision: str) -> 
         for operation in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv):
             stack.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
             operation.fp32_precision = cudnn_precision if operation is backends.cudnn.conv else "ieee"
-        with torch.autocast(device.type, enabled=False), torch.inference_mode(False), torch.enable_grad():
+        # Only the outermost autocast clears its cache, so a loop with one of its own would train on stale weights.
+        stack.enter_context(torch.autocast(device.type, enabled=False, cache_enabled=False))
+        with torch.inference_mode(False), torch.enable_grad():
             yield
 
 

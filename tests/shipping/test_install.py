@@ -102,7 +102,10 @@ def test_the_source_archive_has_the_whole_package_and_no_junk(source):
 def test_the_dependencies_are_what_the_package_imports():
     core = names(PROJECT["dependencies"])
     extras = names(
-        text for extra, texts in PROJECT["optional-dependencies"].items() if extra != "dev" for text in texts
+        text
+        for extra, texts in PROJECT["optional-dependencies"].items()
+        if extra not in ("dev", "test-extras")
+        for text in texts
     )
     homes, used = packages_distributions(), set()
     for path in (ROOT / "src").rglob("*.py"):
