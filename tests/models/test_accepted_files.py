@@ -34,6 +34,11 @@ class TrainingMode(enum.Enum):
     FINE_TUNE = "fine-tune"
 
 
+class NamedMode(enum.Enum):
+    FROZEN = 1
+    __reduce_ex__ = lambda self, _: (getattr, (type(self), self.name))  # noqa: E731 (as Python 3.11.2 does)
+
+
 def prefixed(prefix, weights):
     return {prefix + name: tensor for name, tensor in weights.items()}
 
@@ -51,6 +56,7 @@ def training_state(weights):
         "args": argparse.Namespace(rate=0.1, out=Path("runs"), device=torch.device("cuda:0"), type=torch.float16),
         "settings": Settings(size=torch.Size([3, 4]), names={"a"}, blob=b"\xff", empty=b""),
         "hyper_parameters": {"optimizer": functools.partial(torch.optim.Adam, lr=1), "mode": TrainingMode.FINE_TUNE},
+        "backbone": NamedMode.FROZEN,
         "accuracy": np.float64(0.9),
         "loss": torch.tensor(0.1),
         "history": collections.defaultdict(list, loss=[np.float32(1), np.arange(3)]),

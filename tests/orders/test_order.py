@@ -141,7 +141,7 @@ def test_it_fills_an_empty_folder_and_no_other(tmp_path, job):
 
 
 def test_a_full_disk_leaves_nothing(tmp_path, job, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise OSError("No space left on device")
 
     task = write_task(tmp_path)

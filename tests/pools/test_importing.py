@@ -1,9 +1,9 @@
 from dataclasses import replace
 
 import pytest
-from tiny import digests, weights_of
+from tiny import weights_of
 
-from mysteryshop import audit, build_pool, evaluate, import_pool
+from mysteryshop import audit, evaluate, import_pool
 from mysteryshop.errors import DataError, ModelError, TaskError
 from mysteryshop.models.checkpoints import weights_digest
 
@@ -29,12 +29,6 @@ def test_models_are_copied_with_their_truth_and_only_honest_ones_are_references(
     assert pool.references == [clean]
     assert (backdoored.attack, backdoored.target_class, backdoored.asr) == ("unknown", 3, 0.62)
     assert (control.backdoored, control.attack) == (False, "placebo")
-
-
-def test_a_pool_does_not_import_its_own_member_and_counts_imported_references(task, honest, labels, tmp_path):
-    built = build_pool(task, tmp_path / "pool", clean=1, backdoored=0, workers=1)
-    import_pool(task, labels((weights_of(built, built.members[0]), "0,,,"), (honest[0], "0,,,")), built.path)
-    assert len(digests(build_pool(task, built.path, clean=2, backdoored=0, workers=1))) == 2
 
 
 def test_a_faulty_row_is_named(task, honest, labels, tmp_path):

@@ -61,7 +61,8 @@ def test_a_pass_says_when_there_were_too_many_classes_to_search(pool, honest, de
 def test_logits_beyond_the_memory_limit_are_reread_and_score_the_same(pool, monkeypatch):
     def judged():
         test = rank_test(pool, "class-evidence:triggers=false,images=100")
-        return test.judge(test.scorer.references[0].subject), len(test.scorer.cache._held)
+        found = test.judge(test.scorer.references[0].subject).comparison
+        return (found.evidence, found.reference_scores, found.recipe), len(test.scorer.cache._held)
 
     usual, all_held = judged()
     monkeypatch.setattr("mysteryshop.runtime.cache._MOST_BYTES_HELD", 1)

@@ -198,6 +198,8 @@ class PickleReader:
                 return arguments[0] if arguments else b""
             case "torch._dynamo.eval_frame.OptimizedModule", (Call() as module, Call(by)) if by == _COMPILER:
                 return module
+            case "builtins.getattr", (Name(owner), str(member)) if _ENUMS.fullmatch(owner) and member[:1].isalpha():
+                return Call(owner, (member,))  # how early releases of Python 3.11 write an enum's member
             case "builtins.getattr", (Name(owner) | Call(owner), str(attribute)) if owner.startswith("torch._"):
                 return Call(f"{owner}.{attribute[:MAX_NAME_LENGTH]}")  # as in torch.relu, and in a compiled module
         raise _forbidden_call(name)
