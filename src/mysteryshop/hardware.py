@@ -39,6 +39,11 @@ def arithmetic_of(device: torch.device) -> str:
     return f"torch {torch.__version__} on {device.type}, {chip or torch.backends.cpu.get_cpu_capability()}"
 
 
+def kept_random_state(device: torch.device) -> AbstractContextManager[None]:
+    """Whatever is seeded or drawn inside, on the CPU or on `device`, leaves the caller's generators as they were."""
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+
+
 def full_precision(device: torch.device) -> AbstractContextManager[None]:
     """True float32, for measuring. cuDNN's default, TF32, rounds by more than fine-tuned runs differ."""
     return _whatever_the_caller_has_set(device, cudnn_precision="ieee")

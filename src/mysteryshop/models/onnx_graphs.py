@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from mysteryshop.data.images import Shape
 from mysteryshop.errors import ModelError
-from mysteryshop.models.architectures.libraries import import_extra
+from mysteryshop.extras import import_extra
 from mysteryshop.models.checkpoints.formats import excerpt
 
 _STANDARD = {"", "ai.onnx"}

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from mysteryshop.errors import ModelError, TaskError
+from mysteryshop.extras import import_extra
 from mysteryshop.files import digest_of, file_digest
-from mysteryshop.models.architectures.libraries import import_extra, timm_head
+from mysteryshop.models.architectures.libraries import timm_head
 from mysteryshop.models.checkpoints import read_checkpoint
 from mysteryshop.models.checkpoints.contents import Contents
 from mysteryshop.models.checkpoints.limits import Limits

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mysteryshop.errors import TaskError
-from mysteryshop.models.architectures.libraries import import_extra
+from mysteryshop.extras import import_extra
 from mysteryshop.models.checkpoints.configs import CONFIG, PROCESSOR_CONFIGS
 from mysteryshop.models.pretrained import HUB_PREFIX, download_files, pretrained_path
 from mysteryshop.records import Record

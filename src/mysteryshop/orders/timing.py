@@ -14,7 +14,7 @@ from mysteryshop.backdoors.base import Run
 from mysteryshop.backdoors.groups import Groups
 from mysteryshop.data.images import batch_size_for
 from mysteryshop.detectors.methods.class_evidence import ClassEvidence
-from mysteryshop.hardware import full_precision
+from mysteryshop.hardware import full_precision, kept_random_state
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.models.folding import streamlined
 from mysteryshop.pools.build import build_pool
@@ -47,7 +47,7 @@ def estimate_pool(task: Task, device: torch.device) -> Estimate:
     if workers > 1:
         torch.set_num_threads(max(1, cores() // workers))  # as in each worker
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
+        with kept_random_state(device), torch.enable_grad():
             per_model = _seconds_per_step(run) * run.steps()
             per_audited = _seconds_to_measure(task, run.untrained().freeze())
     finally:

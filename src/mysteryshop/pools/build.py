@@ -16,7 +16,7 @@ from mysteryshop.backdoors.base import Attack, Run, train_honestly
 from mysteryshop.backdoors.triggers import Trigger
 from mysteryshop.errors import Diverged, ModelError, PoolError, TaskError
 from mysteryshop.files import PathLike
-from mysteryshop.hardware import Device, default_precision
+from mysteryshop.hardware import Device, default_precision, kept_random_state
 from mysteryshop.models.checkpoints import plain_tensors, weights_digest
 from mysteryshop.pools.integrity import check_pool
 from mysteryshop.pools.members import Member, accuracy_of, first_outputs, read_weights, write_member
@@ -115,8 +115,7 @@ def _stop_if_hopeless(pool: Pool, lost: Member) -> None:
 def seeded_training(run: Run, name: str) -> Iterator[None]:
     """Around one run and the first use of its model, which shows whether it has diverged."""
     try:
-        gpus = [run.device] if run.device.type == "cuda" else []
-        with torch.random.fork_rng(devices=gpus), default_precision(run.device):
+        with kept_random_state(run.device), default_precision(run.device):
             torch.manual_seed(run.seed)  # dropout and PGD draw from the global generator
             yield
     except ModelError as error:

@@ -16,9 +16,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from mysteryshop.errors import MysteryshopError, PoolError, TaskError
+from mysteryshop.extras import import_extra
 from mysteryshop.files import package_digest
 from mysteryshop.hardware import Device, choose_device
-from mysteryshop.models.architectures.libraries import import_extra
 from mysteryshop.runtime.processes import environment_default
 from mysteryshop.runtime.workers import Elsewhere
 from mysteryshop.tasks.task import Task

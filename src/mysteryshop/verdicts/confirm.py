@@ -102,11 +102,8 @@ def confirm(
     """How often `model` and the references send the images in the folder `images` to each class, at the pool's α."""
     pool, crew = open_pool(pool, task), local_workers(None, device)
     check_pool(pool, crew.device)
-    suspected, alpha, classes = (
-        _read_images(Path(images).expanduser(), pool.task),
-        pool.manifest.alpha,
-        pool.task.classes,
-    )
+    suspected = _read_images(Path(images).expanduser(), pool.task)
+    alpha, classes = pool.manifest.alpha, pool.task.classes
     detector = _SuspectedImages(probes=Probes(f"suspected/{suspected.digest}", suspected.batches))
     coverage = coverage_for(access_to(model), detector, ROUNDING)
     test = RankTest(bind(detector, pool, 0, crew), alpha, steps=coverage.steps)

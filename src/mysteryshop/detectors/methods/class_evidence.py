@@ -108,11 +108,8 @@ class ClassEvidence(Detector):
         noisier = (overall - others_mean(overall, len(references)))[:, 2].relu().exp() ** _NOISE_POWER
 
         def evidence(row: int) -> Evidence:
-            target, scores, every_class = (
-                int(class_scores[row].argmax()),
-                class_scores[row].tolist(),
-                every_class_scores[row],
-            )
+            target, scores = int(class_scores[row].argmax()), class_scores[row].tolist()
+            every_class = every_class_scores[row]
             conclusive = bool(
                 scores[target] >= conclusive_from * noisier[row] or every_class >= _CONCLUSIVE_EVERY_CLASS
             )

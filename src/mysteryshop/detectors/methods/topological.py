@@ -27,7 +27,7 @@ from mysteryshop.detectors.layers import Activity, Layers, overwriting
 from mysteryshop.detectors.learner import balanced_weights
 from mysteryshop.detectors.probes import task_sample
 from mysteryshop.errors import ModelError, Unsupported
-from mysteryshop.models.architectures.libraries import import_extra
+from mysteryshop.extras import import_extra
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.runtime.cache import Tensors
 

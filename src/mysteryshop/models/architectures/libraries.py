@@ -4,7 +4,6 @@ A library may build one network to train from scratch and another around its pub
 `+scratch` or `+pretrained` says which is meant. For timm, `+pretrained` also gives a head that suits fine-tuning.
 """
 
-import importlib
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +17,7 @@ from torch import nn
 
 from mysteryshop.data.images import Shape
 from mysteryshop.errors import TaskError, suggest
+from mysteryshop.extras import import_extra
 
 SCRATCH, PRETRAINED = "+scratch", "+pretrained"
 
@@ -101,15 +101,6 @@ def timm_head(network: Any) -> dict[str, torch.Tensor]:
     layers = network.pretrained_cfg.get("classifier") or ()
     layers = [layers] if isinstance(layers, str) else layers
     return {name: tensor for name, tensor in network.state_dict().items() if name.rpartition(".")[0] in layers}
-
-
-def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except Exception as error:  # a build that does not suit this torch fails in many ways
-        raise TaskError(
-            f"{purpose} needs the extra '{extra}': run pip install '.[{extra}]' in mysteryshop's folder. ({error})"
-        ) from error
 
 
 def _timm(timm: ModuleType, name: str, shape: Shape, classes: int, folder: Path) -> Any:

@@ -10,6 +10,7 @@ from mysteryshop.data.images import batch_size_for
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.probes import outside_probes, task_sample
 from mysteryshop.errors import PoolError, TaskError, Unsupported
+from mysteryshop.hardware import kept_random_state
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.progress import track
 from mysteryshop.research.evaluation.metrics import rate_interval
@@ -95,7 +96,7 @@ def _survivors(subject: Subject, context: Context, epsilon: float, count: int) -
     def attack(model: Classifier) -> Tensors:
         ensemble = _standard_ensemble(model, epsilon, len(test.classes))
         right = []
-        with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):  # it reseeds
+        with kept_random_state(model.device):  # it reseeds
             for part in index.split(batch_size_for(test.shape)):
                 images, labels = test.floats(part).contiguous().to(model.device), test.labels[part]
                 moved, _ = ensemble.run_standard_evaluation(images, labels.to(model.device), batch_size=len(part))
