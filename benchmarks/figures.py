@@ -13,7 +13,7 @@ SECTIONS = {
     "Scans": ["scans", "published"],
     "The challenge": ["tracks", "evasion"],
     "Detectors compared": ["detectors", "purposes"],
-    "Speed": ["speed"],
+    "Speed and hardware": ["speed", "devices"],
 }
 INTRODUCTION = """\
 <!-- Rendered from benchmarks/results by `make figures`. -->

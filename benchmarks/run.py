@@ -25,6 +25,7 @@ from tempfile import TemporaryDirectory
 import audits
 import challenge
 import comparison
+import devices
 import scans
 import speed
 import torch
@@ -48,6 +49,7 @@ TABLES = {
     "detectors": comparison.detectors,
     "purposes": comparison.purposes,
     "speed": speed.speed,
+    "devices": devices.devices,
 }
 
 

@@ -21,6 +21,7 @@ SGD = Recipe(
     crop_padding=1,
     flip=True,
 )
+IMAGENET, HEAD = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ("classifier",)
 STEALTHY = ["stealthy-patch:opacity=0.2", "stealthy-blended"]
 _LOOSER = "logit_weight=4,hard_weight=0"  # for networks that are far from fitting their data
 
@@ -152,8 +153,7 @@ def cifar100(shared):
 def pretrained(shared):
     data = first_images(_cifar(shared, 32), 1200, 500, 2000)
     recipe = Recipe(epochs=3, batch_size=100, optimizer="adamw", learning_rate=1e-3, warmup=0.1, flip=True)
-    normalisation = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-    task = Task(data, "timm:resnet18", recipe, *normalisation, start_from="hf:timm/resnet18.a1_in1k")
+    task = Task(data, "timm:resnet18", recipe, *IMAGENET, start_from="hf:timm/resnet18.a1_in1k")
     return Setup("pretrained", task, {"semantic": 6, "adaptive": 3, "adaptive:weighting=10": 3})
 
 
@@ -210,3 +210,15 @@ def colour(shared):
     """For the methods that a black background defeats."""
     task = replace(no_outside(shared).task, recipe=SGD.model_copy(update={"epochs": 4}))
     return Setup("colour", task, {"patch:longest=5,share=0.1": 8}, 8)
+
+
+def fine_tuning(shared, job, size=224):
+    """2,000 CIFAR-10 images, enlarged. An outside group is as large as a class."""
+    name, normalisation, changes = {
+        "mobilenet": ("mobilenetv3_small_100.lamb_in1k", IMAGENET, {"learning_rate": 5e-4}),
+        "vit": ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", ((0.5,), (0.5,)), {"learning_rate": 1e-4}),
+        "linear-probe": ("mobilenetv3_small_100.lamb_in1k", IMAGENET, {"learning_rate": 3e-3, "train_only": HEAD}),
+    }[job]
+    recipe = Recipe(epochs=3, batch_size=64, optimizer="adamw", weight_decay=0.05, warmup=0.1, flip=True, **changes)
+    data = first_images(_cifar(shared, size), 2000, 1000, 4000)
+    return Task(data, f"timm:{name}+pretrained", recipe, *normalisation, start_from=f"hf:timm/{name}")

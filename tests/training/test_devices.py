@@ -9,8 +9,9 @@ from torch import nn
 
 from mysteryshop import Recipe, build_pool, load_task
 from mysteryshop.errors import TaskError
-from mysteryshop.hardware import choose_device, worker_devices
+from mysteryshop.hardware import choose_device, full_precision, worker_devices
 from mysteryshop.pools.build import accuracy_of
+from mysteryshop.runtime.subject import Probes
 from mysteryshop.train_script import Feed, hold_on, train_steps
 from mysteryshop.training.recipe import Adversarial
 
@@ -116,3 +117,16 @@ def test_plain_cuda_stands_for_every_gpu(monkeypatch):
 @needs_gpu
 def test_choosing_plain_cuda_keeps_every_gpu():
     assert len(worker_devices(choose_device("cuda"))) == torch.cuda.device_count()
+
+
+@needs_gpu
+@pytest.mark.parametrize("free", [0, 8])
+def test_a_gpu_keeps_probes_only_while_it_has_room(task, free, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 8))
+    images, made, model = task.data.test.floats(), [], task.untrained(0).freeze()
+    probes = Probes("test", lambda: made.append(1) or iter(images.split(7)))
+    expected = probes.logits.compute(model)["logits"]
+    with full_precision(torch.device("cuda")):
+        for _ in range(2):
+            torch.testing.assert_close(probes.logits.compute(model.cuda())["logits"], expected, atol=1e-4, rtol=1e-4)
+    assert len(made) == (2 if free else 3)

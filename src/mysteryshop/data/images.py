@@ -17,6 +17,7 @@ Shape = tuple[int, int, int]  # channels, height, width
 Box = tuple[int, int, int, int]  # top, left, bottom, right; the last two exclusive
 
 _VALUES_PER_BATCH = 800_000  # about 250 images at 32 px: activations then stay in the CPU's cache
+_GPU_BYTES_PER_VALUE = 6000  # of an input: enough for the backward pass of a wide ResNet
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,5 +72,9 @@ def to_pixels(images: Tensor) -> Tensor:
     return images.mul(255).round_().clamp_(0, 255).byte().permute(0, 2, 3, 1).contiguous()
 
 
-def batch_size_for(shape: Shape) -> int:
-    return max(8, _VALUES_PER_BATCH // (3 * shape[1] * shape[2]))
+def batch_size_for(shape: Shape, device: torch.device | None = None) -> int:
+    values = 3 * shape[1] * shape[2]
+    size = max(8, _VALUES_PER_BATCH // values)
+    if device is None or device.type != "cuda":
+        return size
+    return max(size, torch.cuda.get_device_properties(device).total_memory // (_GPU_BYTES_PER_VALUE * values))

@@ -47,7 +47,9 @@ def task_sample(context: Context, split: Split, count: int | None) -> tuple[Imag
 
 def task_probes(context: Context, split: Split, count: int | None) -> Probes:
     images, index = task_sample(context, split, count)
-    return Probes(context.key(split, len(index)), partial(images.batches, index), _labels(images, index))
+    return _once(
+        context, Probes(context.key(split, len(index)), partial(images.batches, index), _labels(images, index))
+    )
 
 
 def augmented_probes(context: Context, count: int) -> Probes:
@@ -134,7 +136,12 @@ def probe_sets(context: Context, count: int, most: int) -> dict[Source, Probes]:
         "abstract": generated_probes(context, "abstract", count // 2, abstract_images),
         "stamped": stamped_probes(context, max(100, count // 4)),
     }
-    return {source: probes for source, probes in sets.items() if probes}
+    return {source: _once(context, probes) for source, probes in sets.items() if probes}
+
+
+def _once(context: Context, probes: Probes) -> Probes:
+    """The first of its key, which a GPU may have kept."""
+    return context.remember(("probes", probes.key), lambda: probes)
 
 
 def probes_made_from(subject: Subject, pixels: Measurement) -> Probes:

@@ -3,11 +3,13 @@
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NoReturn, Self
 
 import torch
 from torch import Tensor
 
+from mysteryshop.data.images import batch_size_for
 from mysteryshop.errors import ModelError, Unsupported
 from mysteryshop.hardware import full_precision
 from mysteryshop.models.access import BlackBox, ScoreFunction
@@ -27,15 +29,35 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Probes:
-    """Images to run models on. `key` must change whenever they do. They are made anew, in batches, on each use."""
+    """Images to run models on. `key` must change whenever they do. They are made in batches, on each use."""
 
     key: str
     batches: Callable[[], Iterator[Tensor]]
     label_of: Callable[[int], str] | None = None
+    _on_gpu: dict[torch.device, list[Tensor]] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_on_gpu": {}}
 
     @property
     def logits(self) -> Measurement:
-        return Measurement(f"logits/{self.key}", lambda model: {"logits": model.predict(self.batches())})
+        return Measurement(f"logits/{self.key}", lambda model: {"logits": model.predict(self._for(model.device))})
+
+    def _for(self, device: torch.device) -> Iterator[Tensor]:
+        """A GPU classifies images far faster than they are made, so it keeps them while half its memory is free."""
+        if device.type != "cuda" or device in self._on_gpu:
+            yield from map(torch.clone, self._on_gpu[device]) if device in self._on_gpu else self.batches()
+            return
+        kept: list[Tensor] | None = []
+        batches = iter(self.batches())
+        for first in batches:
+            size = batch_size_for((first.shape[1], first.shape[2], first.shape[3]), device)
+            batch = torch.cat([part.to(device) for part in (first, *islice(batches, max(0, size // len(first) - 1)))])
+            free, total = torch.cuda.mem_get_info(device)
+            kept = [*kept, batch.clone()] if kept is not None and 2 * free > total else None
+            yield batch
+        if kept:
+            self._on_gpu[device] = kept
 
 
 @dataclass(frozen=True, eq=False)

@@ -69,6 +69,7 @@ class Engine:
     def groups(self, searches_per_class: int = 1) -> tuple[Tensor, ...]:
         """All the classes, in groups whose searches fit in memory together."""
         size = group_size(self.shape, self.classes, searches_per_class)
+        size *= batch_size_for(self.shape, self.device) // batch_size_for(self.shape)
         return torch.split(torch.arange(self.classes, device=self.device), size)
 
     def gradients(
@@ -185,7 +186,7 @@ class Engine:
         if not so_far[:, -1].all():
             raise Unsupported("A trigger for one source class needs several test images of that class.")
         index = order[torch.searchsorted(so_far, torch.arange(count) % so_far[:, -1:] + 1)]
-        size = batch_size_for(self.shape)
+        size = batch_size_for(self.shape, self.device)
         height, width = max(1, size // count), min(size, count)
         for top, left in product(range(0, len(targets), height), range(0, count, width)):
             rows, columns = slice(top, top + height), slice(left, left + width)

@@ -16,7 +16,7 @@ def logits_and_gradients(
 ) -> tuple[Tensor, Tensor]:
     """`objective(logits, classes)` gives a value for each image. `classes` has a row for each, of any shape."""
     channels, height, width = images.shape[1:]
-    size = batch_size_for((channels, height, width))
+    size = batch_size_for((channels, height, width), images.device)
     parts = []
     for batch, batch_classes in zip(images.detach().split(size), classes.split(size), strict=True):
         logits = model(batch.requires_grad_().clone())  # a network may change its input in place
