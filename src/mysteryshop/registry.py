@@ -4,14 +4,12 @@ import inspect
 import os
 import runpy
 from importlib.metadata import entry_points
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import ClassVar, Generic, TypeVar
 
 from pydantic import ValidationError
 
 from mysteryshop.errors import TaskError, suggest
-from mysteryshop.opened_files import watching
 from mysteryshop.records import Record, explain
 
 _PLUG_IN_FILES = "MYSTERYSHOP_PLUGINS"
@@ -121,8 +119,7 @@ def _run_files() -> list[str]:
             _files_run[path] = None
             try:
                 # Its classes belong to no importable module, so they reach worker processes whole and not by name.
-                with watching(Path(path)):
-                    runpy.run_path(path, run_name="mysteryshop_plug_in")
+                runpy.run_path(path, run_name="mysteryshop_plug_in")
             except (Exception, SystemExit) as error:
                 _files_run[path] = f"The plug-in file {path} cannot be used. {_told(error)}"
     return [fault for path in paths if (fault := _files_run[path])]

@@ -100,5 +100,6 @@ def oracle(made, monkeypatch):
             examined.append(answer.digest)
             return Evidence(answer.backdoored + 5 * (answer.source == "MNIST"), answer.target_class, answer.trigger_box)
 
+    Oracle.plug_in_code = ""  # so that it is cached, as a built-in one is
     monkeypatch.setitem(DETECTORS._methods, Oracle.name, Oracle)
     return examined

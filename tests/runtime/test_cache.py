@@ -22,8 +22,6 @@ from mysteryshop import DETECTORS
 from mysteryshop.detectors.base import Evidence
 from mysteryshop.detectors.standalone import Standalone
 
-SCORE *= int(Path(__file__).with_name("factor.txt").read_text())
-
 
 @DETECTORS.register
 class Constant(Standalone):
@@ -31,8 +29,7 @@ class Constant(Standalone):
     threshold: float = 0.0
 
     def examine(self, model, context):
-        print("examined")
-        return Evidence(SCORE + 0.0)
+        return Evidence(SCORE * int(Path(__file__).with_name("factor.txt").read_text()) + 0.0)
 """
 
 
@@ -80,9 +77,7 @@ def test_only_code_that_measures_discards_it(edited, text, kept, tmp_path, monke
     assert ("key" in Cache(tmp_path / "cache")) == kept
 
 
-def test_a_plug_in_is_measured_again_only_when_its_code_has_changed(
-    pool, honest, deliver, tmp_path, monkeypatch, capsys
-):
+def test_no_edit_to_a_plug_in_leaves_a_stale_score(pool, honest, deliver, tmp_path, monkeypatch):
     (tmp_path / "plug_in.py").write_text(PLUG_IN)
     (tmp_path / "limits.py").write_text("SCORE = 1")
     (tmp_path / "factor.txt").write_text("1")
@@ -96,16 +91,18 @@ def test_a_plug_in_is_measured_again_only_when_its_code_has_changed(
             process.setattr(registry, "_files_run", {})
             result = audit(deliver(honest[0]), pool, detector="constant", workers=1)
         del sys.modules["limits"]
-        return {result.models[0].score, *result.models[0].reference_scores}, "examined" in capsys.readouterr().out
+        versions.append(result.detector.version)
+        return {result.models[0].score, *result.models[0].reference_scores}
 
-    assert in_a_new_process() == ({1}, True)
-    assert in_a_new_process() == ({1}, False)
-    edit(tmp_path / "plug_in.py", "+ 0.0", "+ 1.0")
-    assert in_a_new_process() == ({2}, True)
-    edit(tmp_path / "limits.py", "1", "20")
-    assert in_a_new_process() == ({21}, True)
+    versions = []
+    assert in_a_new_process() == {1}
     edit(tmp_path / "factor.txt", "1", "2")
-    assert in_a_new_process() == ({41}, True)
+    assert in_a_new_process() == {2}
+    edit(tmp_path / "plug_in.py", "+ 0.0", "+ 1.0")
+    assert in_a_new_process() == {3}
+    edit(tmp_path / "limits.py", "1", "20")
+    assert in_a_new_process() == {41}
+    assert versions[0] == versions[1] != versions[2] != versions[3]
 
 
 def test_an_audit_in_inference_mode_is_the_same_audit(pool, honest, deliver, tmp_path):

@@ -14,11 +14,10 @@ from torch import Tensor
 from mysteryshop.data.images import Box
 from mysteryshop.detectors.examples import Example
 from mysteryshop.errors import PoolError, TaskError
-from mysteryshop.files import digest_of, file_digest, seed_from
+from mysteryshop.files import digest_of, seed_from
 from mysteryshop.models.access import Access
 from mysteryshop.models.architectures.user_code import code_digest
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.opened_files import opened_by
 from mysteryshop.registry import Method
 from mysteryshop.runtime.cache import Tensors
 from mysteryshop.runtime.subject import Measurement, Subject
@@ -162,12 +161,16 @@ class Detector(Method):
         """
 
 
+def cacheable(detectors: Sequence[Detector]) -> bool:
+    """Whether their measurements may outlast a run. There is no telling what a plug-in reads, so its own may not."""
+    return not any(detector.plug_in_code for detector in detectors)
+
+
 def _code_of(module: str) -> object:
-    """A module with what it imports or reads beside it, or its whole package. Without a file, it is new every time."""
+    """A module with what it imports beside it, or its whole package. Without a file, it is new every time."""
     try:
         file = Path(sys.modules[module].__file__ or "")
         package = getattr(sys.modules.get(module.partition(".")[0]), "__path__", [])
-        code = [code_digest(path) for path in (file, *(p for top in package for p in sorted(Path(top).rglob("*.py"))))]
-        return code + [file_digest(path) for path in opened_by(file) if path.suffix != ".py"]
+        return [code_digest(path) for path in (file, *(p for top in package for p in sorted(Path(top).rglob("*.py"))))]
     except (KeyError, AttributeError, TaskError):
         return secrets.token_hex()

@@ -18,7 +18,7 @@ from pydantic import Field
 
 from mysteryshop.backdoors.groups import Groups
 from mysteryshop.detectors import DETECTORS
-from mysteryshop.detectors.base import Context, Detector
+from mysteryshop.detectors.base import Context, Detector, cacheable
 from mysteryshop.detectors.examples import Example
 from mysteryshop.errors import PoolError
 from mysteryshop.files import PARTIAL_SUFFIX, PathLike, digest_of, seed_from, write_atomically
@@ -178,8 +178,8 @@ class Pool:
         return Context(self.task, self.seed("probes"), self.groups.split()[1])
 
     def cache(self, workers: Workers, *detectors: Detector) -> Cache:
-        plug_ins = sorted({detector.plug_in_code for detector in detectors} - {""})
-        return Cache(self.path / "cache", [self.task.identity, workers.arithmetic, plug_ins], self._check_code)
+        folder = self.path / "cache" if cacheable(detectors) else None
+        return Cache(folder, [self.task.identity, workers.arithmetic], self._check_code)
 
     def example(self, member: Member, device: torch.device, cache: Cache | None = None) -> Example:
         weights = partial(read_weights, self.members_folder, member)

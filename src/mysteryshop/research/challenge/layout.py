@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from mysteryshop.data.cache import cache_folder
-from mysteryshop.detectors.base import Detector
+from mysteryshop.detectors.base import Detector, cacheable
 from mysteryshop.errors import DataError, ModelError, TaskError, suggest
 from mysteryshop.files import PathLike, atomic_path, write_atomically
 from mysteryshop.models.checkpoints import plain_tensors, read_checkpoint, weights_digest
@@ -80,8 +80,7 @@ def cache_for(folder: PathLike | None, task: Task, workers: Workers, *detectors:
     path.mkdir(parents=True, exist_ok=True)
     if not os.access(path, os.W_OK):
         raise DataError(f"Cannot write to {path}. Choose another folder with --cache.")
-    plug_ins = [detector.plug_in_code for detector in detectors if detector.plug_in_code]
-    return Cache(path, [task.identity, workers.arithmetic, plug_ins])
+    return Cache(path if cacheable(detectors) else None, [task.identity, workers.arithmetic])
 
 
 def open_subject(path: Path, task: Task, device: torch.device, cache: Cache) -> Subject:
