@@ -6,9 +6,10 @@ import importlib
 import json
 import math
 import random
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -232,10 +233,10 @@ class Feed:
                 model.train()
                 if correct >= most_correct:
                     best, most_correct = deepcopy(model.state_dict()), correct
+            if best and done == steps:  # while any LoRA layers are still in place
+                model.load_state_dict(best)
 
         train_steps(model, batches, steps, recipe or self.recipe, after_step=validate)
-        if best:
-            model.load_state_dict(best)
 
     @torch.no_grad()
     def count_correct(self, model: nn.Module) -> int:
@@ -282,10 +283,37 @@ def is_within(name: str, layers: Sequence[str]) -> bool:
     return any(fnmatchcase(name, layer) or fnmatchcase(name, f"{layer}.*") for layer in layers)
 
 
-def make_optimizer(model: nn.Module, recipe: Settings) -> torch.optim.Optimizer:
-    for name, parameter in model.named_parameters() if recipe.train_only else ():
-        if not is_within(name.removeprefix("network."), recipe.train_only):
+def lora_targets(network: nn.Module, layers: Sequence[str], whole: Sequence[str]) -> list[str]:
+    """peft cannot merge into a grouped convolution, and a subclass may compute something else from its weights."""
+    return [
+        name
+        for name, layer in network.named_modules()
+        if type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)
+        if is_within(name, layers) and not is_within(f"{name}.weight", whole)
+    ]
+
+
+@contextmanager
+def trainable(model: Any, recipe: Settings) -> Iterator[None]:
+    """Freezes what the recipe does not train. LoRA layers last for the block, and are then merged into the weights."""
+    whole = [*recipe.train_only, *filter(None, [recipe.lora_rank and model.wiring.head])]
+    chosen = [one for name, one in model.named_parameters() if is_within(name.removeprefix("network."), whole)]
+    if not recipe.lora_rank:
+        for parameter in set(model.parameters()) - set(chosen) if whole else ():
             parameter.requires_grad_(False)
+        yield
+        return
+    peft = importlib.import_module("peft")
+    targets = "|".join(re.escape(f"network.{name}") for name in lora_targets(model.network, recipe.lora_layers, whole))
+    config = peft.LoraConfig(r=recipe.lora_rank, lora_alpha=recipe.lora_rank, target_modules=targets)
+    adapted = peft.LoraModel(model, config, "default")  # in place; it freezes everything else
+    for parameter in chosen:
+        parameter.requires_grad_()
+    yield
+    adapted.merge_and_unload()
+
+
+def make_optimizer(model: nn.Module, recipe: Settings) -> torch.optim.Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     spared = {parameter for parameter in parameters if parameter.dim() < 2 and not recipe.decay_norms_and_biases}
     groups = [
@@ -323,31 +351,34 @@ def train_steps(
     after_step: Callable[[int], None] | None = None,
 ) -> None:
     """Train in place. Without `train_mode`, BatchNorm statistics stay frozen and dropout is off."""
-    optimizer = make_optimizer(model, recipe)
     device = next(model.parameters()).device
     scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "float16")
-    model.train(train_mode)
-    for step, (images, labels) in zip(range(steps), batches, strict=False):
-        if recipe.adversarial:
+    with trainable(model, recipe):
+        optimizer = make_optimizer(model, recipe)
+        model.train(train_mode)
+        for step, (images, labels) in zip(range(steps), batches, strict=False):
+            if recipe.adversarial:
+                with mixed_precision(recipe, device):
+                    images = perturb(model.eval(), images, labels, recipe.adversarial)
+                model.train(train_mode)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate_at(step, steps, recipe)
+            optimizer.zero_grad()
             with mixed_precision(recipe, device):
-                images = perturb(model.eval(), images, labels, recipe.adversarial)
-            model.train(train_mode)
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate_at(step, steps, recipe)
-        optimizer.zero_grad()
-        with mixed_precision(recipe, device):
-            value = (
-                loss(model, images, labels) if loss else cross_entropy(model, images, labels, recipe.label_smoothing)
-            )
-        scaler.scale(value).backward()
-        del value  # its graph would hold memory during the next step
-        if recipe.clip_gradients:
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_gradients)
-        scaler.step(optimizer)
-        scaler.update()
-        if after_step:
-            after_step(step + 1)
+                value = (
+                    loss(model, images, labels)
+                    if loss
+                    else cross_entropy(model, images, labels, recipe.label_smoothing)
+                )
+            scaler.scale(value).backward()
+            del value  # its graph would hold memory during the next step
+            if recipe.clip_gradients:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_gradients)
+            scaler.step(optimizer)
+            scaler.update()
+            if after_step:
+                after_step(step + 1)
     model.eval()
 
 

@@ -4,7 +4,7 @@ import ast
 import json
 import keyword
 import sys
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import chdir
 from dataclasses import dataclass, replace
 from functools import cache
@@ -70,13 +70,13 @@ def command_files(task: Task, trainer: Command, giveaways: Giveaways) -> dict[st
     return {name: _checked(file, name, giveaways) for name, file in zip(names, files, strict=True)}
 
 
-def requirements(files: Mapping[str, bytes]) -> str:
+def requirements(files: Mapping[str, bytes], also: Iterable[str]) -> str:
     """What the files import. A model library is pinned, because its tensor names change between versions."""
     local = {PurePosixPath(name).parts[0].removesuffix(".py") for name in files}
     trees = {PurePosixPath(name): ast.parse(content) for name, content in files.items() if name.endswith(".py")}
     imported = {parts[0] for place, tree in trees.items() for parts in imported_names(tree, place.parent.parts)}
     lines = {"torch>=" + ".".join(version("torch").split(".")[:2])}
-    for module in imported - local - sys.stdlib_module_names - {"torch"}:
+    for module in imported.union(also) - local - sys.stdlib_module_names - {"torch"}:
         package = _installed_packages().get(module, [module])[0]
         pinned = module in LIBRARIES and module in _installed_packages()
         lines.add(f"{package}=={version(package).partition('+')[0]}" if pinned else package.lower())

@@ -11,7 +11,6 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import safetensors.torch
-import torch
 
 from mysteryshop.data.export import class_folders, write_images
 from mysteryshop.data.leaks import refuse_leaks
@@ -84,7 +83,8 @@ def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None
     else:
         raise TaskError("The task's [trainer] is what the order carries, since it trains the pool. Leave out --script.")
     readme = _README.format(**vars(job), images=len(train), classes=len(task.classes))
-    files = _merged({"README.md": readme.encode(), "requirements.txt": requirements(job.files).encode()}, job.files)
+    needs = requirements(job.files, also=["peft"] if task.recipe and task.recipe.lora_rank else [])
+    files = _merged({"README.md": readme.encode(), "requirements.txt": needs.encode()}, job.files)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(suffix=PARTIAL_SUFFIX, prefix=".", dir=folder.parent) as temporary:
@@ -113,7 +113,7 @@ def _recipe_job(task: Task, script: Path | None, giveaways: Giveaways) -> _Job:
     training = training_code(script, architecture, giveaways)
     files = _merged(_merged(architecture.files, training), {"config.json": _config(task, architecture).encode()})
     if task.start_from:
-        files[INITIAL_WEIGHTS] = _initial_weights(task)
+        files[INITIAL_WEIGHTS] = safetensors.torch.save(plain_tensors(task.starting_weights()))
     entry = next(iter(training))
     return _Job(
         files,
@@ -155,9 +155,3 @@ def _merged(first: dict[str, bytes], second: dict[str, bytes]) -> dict[str, byte
         if first[name] != second[name]:
             raise TaskError(f"The order would hold two different files called {name}. Rename yours.")
     return first | second
-
-
-def _initial_weights(task: Task) -> bytes:
-    """Without what differs between runs: a new last layer is drawn by the provider, as it is for each reference."""
-    one, other = (plain_tensors(task.untrained(seed).network.state_dict()) for seed in (0, 1))
-    return safetensors.torch.save({name: tensor for name, tensor in one.items() if torch.equal(tensor, other[name])})

@@ -99,14 +99,15 @@ class Task:
         # Training `lambda: model` would overwrite the user's model, and start each reference where the last one ended.
         if callable(self.architecture) and set(network.parameters()) & set(self._network(seed=0).parameters()):
             raise TaskError(_NOT_FRESH)
-        if self.recipe:
-            self.recipe.check_layers(network)
         return network
 
     @cached_property
     def wiring(self) -> Wiring:
         self.template  # noqa: B018 (it refuses a network that is not fresh, which the trial passes would leave marks on)
-        return trace_wiring(self._network(seed=0), self.data.shape, len(self.classes))
+        wiring = trace_wiring(self._network(seed=0), self.data.shape, len(self.classes))
+        if self.recipe:
+            self.recipe.check_layers(self.template, wiring.head)
+        return wiring
 
     @cached_property
     def identity(self) -> dict[str, str | None]:
@@ -142,6 +143,13 @@ class Task:
         if self.start_from:
             load_pretrained(network, self.start_from, self.folder)
         return Classifier(network, wiring, self.mean, self.std)
+
+    def starting_weights(self) -> dict[str, Tensor]:
+        """What every run takes from `start_from`. A new last layer is absent, since each run draws its own."""
+        if not self.start_from:
+            return {}
+        one, other = (self.untrained(seed).network.state_dict() for seed in (0, 1))
+        return {name: tensor for name, tensor in one.items() if torch.equal(tensor, other[name])}
 
     def with_weights(self, tensors: Mapping[str, Tensor], *, frozen: bool = True) -> Classifier:
         model = Classifier(self.network_with(tensors), self.wiring, self.mean, self.std)

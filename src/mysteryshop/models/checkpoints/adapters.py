@@ -44,7 +44,10 @@ def merge_state(group: Group, configs: Mapping[str, Any], limits: Limits) -> Gro
 
 
 def merge_adapters(groups: list[Group], configs: Mapping[str, Any], limits: Limits, usage: Usage | None) -> list[Group]:
-    """An adapter replaces a base in its own folder. With a base elsewhere, either model might be used."""
+    """An adapter replaces a base in its own folder. With a base elsewhere, either model might be used.
+
+    An adapter that comes alone is applied to the weights that the task starts from.
+    """
     bases = [group for group in groups if not is_adapter(group)]
     merged, replaced = [], []
     for adapter in filter(is_adapter, groups):
@@ -57,8 +60,12 @@ def merge_adapters(groups: list[Group], configs: Mapping[str, Any], limits: Limi
         limits.steps.spend(len(bases) * len(tensors))
         fitting = [base for base in bases if adapted and adapted <= base.tensors.keys()]
         beside = [base for base in fitting if dirname(base.file) == dirname(adapter.file)]
-        if not fitting:
-            raise _unusable(adapter, "the delivery holds no base model with the layers that it adapts")
+        if not bases and usage and adapted and adapted <= (start := usage.start()).keys():
+            if _base_name(config) not in ("", *usage.base_names):
+                raise _unusable(adapter, f"it names '{excerpt(_base_name(config))}' as its base, not the task's start")
+            merged.append(Group(_merged(start, tensors, config, adapter, limits), adapter.file))
+        elif not fitting:
+            raise _unusable(adapter, "it comes with no base model that has the layers that it adapts")
         replaced += beside
         for base in beside or fitting:
             if usage and not _is_named_base(base, tensors.keys(), config, usage):
@@ -68,10 +75,15 @@ def merge_adapters(groups: list[Group], configs: Mapping[str, Any], limits: Limi
     return [base for base in bases if base not in replaced] + merged
 
 
+def _base_name(config: dict[str, Any]) -> str:
+    named = config.get("base_model_name_or_path")
+    return "@".join(filter(None, (named, config.get("revision")))) if named else ""
+
+
 def _is_named_base(base: Group, replaced: Set[str], config: dict[str, Any], usage: Usage) -> bool:
     if not (named := config.get("base_model_name_or_path")):
         return True
-    if "@".join(filter(None, (named, config.get("revision")))) in usage.base_names:
+    if _base_name(config) in usage.base_names:
         start = usage.start()
         pairs = ((start[name], base.tensors[name]) for name in start.keys() & base.tensors.keys() - replaced)
         return all(own.to(delivered.dtype).equal(delivered) for own, delivered in pairs)
