@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ from tiny import Marked, trained, weights_of, with_recipe
 from mysteryshop import audit, build_pool, import_pool, open_pool
 from mysteryshop.detectors.base import Evidence
 from mysteryshop.errors import MysteryshopError, PoolError
+from mysteryshop.pools import build
 from mysteryshop.verdicts import growth
 
 DETECTOR = "class-evidence:triggers=false,images=100"
@@ -128,3 +130,19 @@ def test_an_imported_or_read_only_pool_does_not_grow(task, small, honest, delive
     monkeypatch.setattr(os, "access", lambda path, mode: False)
     with pytest.raises(PoolError, match=r"has 5 of the 19 references.*read-only"):
         audit("unread", partial, grow=True)
+
+
+@pytest.mark.parametrize("failing", [{0, 1, 3}, {0, 2, 3, 4, 6}, {0, 1, 2, 3, 4, 5}], ids=["three", "most", "all"])
+def test_a_stage_waits_for_runs_that_have_not_failed(failing, task, honest, deliver, tmp_path, monkeypatch):
+    numbers, train = itertools.count(), build.train_honestly
+
+    def unreliably(run):
+        result = train(run)
+        result.model.head.weight.data *= next(numbers) not in failing
+        return result
+
+    monkeypatch.setattr(build, "train_honestly", unreliably)
+    build_pool(task, tmp_path / "pool", clean=1, backdoored=0, seed=0, workers=1, alpha=0.1)
+    (model,) = audit(deliver(honest[0]), tmp_path / "pool", task=task, grow=True, workers=1).models
+    assert model.verdict == "no-evidence"
+    assert list(open_pool(tmp_path / "pool").set_aside) == [f"clean-{number:04}" for number in sorted(failing)]

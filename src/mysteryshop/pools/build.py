@@ -28,6 +28,7 @@ from mysteryshop.tasks.task import TaskLike, load_task
 
 _PARENT = "parent-"
 _MOST_LOST = 3  # runs that are set aside, for each one of their kind that counts
+_TRIAL_RUNS = 5  # a run fails only beside a good one, so an unlucky start is no reason to stop
 _Finished = tuple[Member, dict[str, Tensor], Trigger | None]
 
 
@@ -106,7 +107,7 @@ def _stop_if_hopeless(pool: Pool, lost: Member) -> None:
     """Or else replacing members would never end."""
     alike = [one for one in (*pool.members, *pool.parents) if one.attack == lost.attack and one.seed is not None]
     useless = sum(one.diverged or one.name in pool.set_aside for one in alike)
-    if useless >= _MOST_LOST * max(1, len(alike) - useless):
+    if useless >= _MOST_LOST * max(1 if lost.diverged else _TRIAL_RUNS, len(alike) - useless):
         why = pool.set_aside.get(lost.name, f"{lost.name} diverged.")
         raise TaskError(f"{useless} runs were of no use. {why} Try a lower learning rate.")
 

@@ -119,7 +119,7 @@ class Pool:
     def failed_runs(self) -> list[Member]:
         copies = {copy.name for copy, _ in self._copies}
         runs = [one for one in self.members if one.clean and not one.diverged and one.name not in copies]
-        least = least_accuracy([run.accuracy for run in runs], self.guessing)
+        least = least_accuracy([run.accuracy for run in runs], self.guessing, kept=1)
         return [run for run in runs if run.accuracy < least]
 
     @property

@@ -8,6 +8,8 @@ from mysteryshop.detectors import DETECTORS
 from mysteryshop.detectors.base import Detector
 from mysteryshop.errors import PoolError
 from mysteryshop.pools.build import build_pool
+from mysteryshop.pools.failures import least_accuracy
+from mysteryshop.pools.members import accuracy_measurement
 from mysteryshop.pools.pool import Pool, PoolLike, check_alpha, open_pool, writing_to
 from mysteryshop.progress import console
 from mysteryshop.runtime.subject import Subject
@@ -92,9 +94,17 @@ class Grower:
         trained = len(scorer.references) - self.at_start
         return Growth(used=self.used, trained=trained, full=self._full, fingerprint=scorer.pool.fingerprint)
 
+    def _sound_references(self, subject: Subject) -> int:
+        """If every run so far has failed, only the subject shows it."""
+        pool = self.test.scorer.pool
+        own = float(subject.measure(accuracy_measurement(subject.task))["accuracy"])
+        others = [run.accuracy for run in pool.references if run.digest != subject.digest]
+        least = least_accuracy([own, *others], pool.guessing, kept=1)
+        return min(len(self.test.references_for(subject)), sum(accuracy >= least for accuracy in others))
+
     def _grown(self, count: int, subject: Subject) -> RankTest:
         """Unless workers were asked for, none trains ahead: that saves time, but costs training runs."""
-        while len(self.test.references_for(subject)) < count and len(self.test.scorer.references) < self._full:
+        while self._sound_references(subject) < count and len(self.test.scorer.references) < self._full:
             scorer, pool = self.test.scorer, self.test.scorer.pool
             wanted = min(self._full, max(count, FIRST_STAGE, len(scorer.references) + (self.workers or 1)))
             console.print(f"Growing the pool to {wanted} of at most {self._full} references")
