@@ -1,7 +1,9 @@
 """A whole module, pickled or in memory, is read only if it is the task's network."""
 
 import copy
+import sys
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -29,6 +31,15 @@ class Renamed(Net):
     def forward(self, images):
         features = self.squash(self.body(images))
         return self.head(features.reshape(len(images), -1)) * self.scale + self.shift
+
+
+Renamed.__name__ = Renamed.__qualname__ = "Theirs"
+Renamed.__module__ = "providers_code"
+
+
+@pytest.fixture(autouse=True)
+def _providers_code(monkeypatch):
+    monkeypatch.setitem(sys.modules, "providers_code", SimpleNamespace(Theirs=Renamed))
 
 
 class Lightning(nn.Module):

@@ -2,15 +2,20 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 import tiny
+import torch
 
 from mysteryshop import load_task
 from mysteryshop.errors import ModelError
 from mysteryshop.models.access import Access
-from mysteryshop.models.checkpoints import write_checkpoint
+from mysteryshop.models.checkpoints import read_checkpoint, write_checkpoint
+from mysteryshop.models.checkpoints.configs import Usage
 from mysteryshop.orders.order import write_order
 from mysteryshop.verdicts.deliveries import read_delivery
 
@@ -44,6 +49,80 @@ def test_the_returned_code_must_be_the_architectures(architecture, file, old, ne
     tiny.edit(folder / file, old, new)
     with pytest.raises(ModelError, match=f"{file} describes another model.*its code"):
         read(folder, task)
+
+
+@pytest.mark.parametrize("settings", ["without the model's place", "left out"])
+@pytest.mark.parametrize("release", ["0.2.0", "this"])
+@pytest.mark.parametrize("change", [("ReLU", "ELU"), ("(3, 8, 8)", "(3, 4, 4)")])
+def test_generated_code_is_compared_whichever_release_wrote_it(change, release, settings, task, tmp_path):
+    folder = returned(task := replace(task, architecture="small-cnn"), tmp_path / "job")
+    if settings == "left out":
+        (folder / "config.json").unlink()
+    else:
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - {"model"}}))
+    if release == "0.2.0":
+        shutil.copy(Path(__file__).parents[1] / "shipping/released/ordered_model.py", folder / "model.py")
+    read(folder, task)
+    tiny.edit(folder / "model.py", *change)
+    with pytest.raises(ModelError, match=r"model\.py describes another model.*its code"):
+        read(folder, task)
+
+
+CLASSES = """\
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(192, 4)
+
+    def forward(self, images):
+        return self.head(images.flatten(1))
+
+
+class Flipped(Net):
+    def forward(self, images):
+        return super().forward(images.flip(3))
+"""
+
+
+@pytest.fixture
+def pickled(task, tmp_path, monkeypatch):
+    """Delivers `file`, and a whole module of a class in it. The task's network is `Net` in own.py."""
+    (tmp_path / "own.py").write_text(CLASSES)
+
+    def deliver(file, name, source=CLASSES):
+        (folder := tmp_path / "job").mkdir()
+        (folder / file).write_text(source)
+        module, _, kind = name.rpartition(".")
+        monkeypatch.setitem(sys.modules, module, loaded := ModuleType(module))
+        exec(source, vars(loaded))
+        torch.save(getattr(loaded, kind)(), folder / "whole.pt")
+        return folder, replace(task, architecture=f"{tmp_path / 'own.py'}:Net")
+
+    return deliver
+
+
+@pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.parametrize(("file", "name"), [("theirs.py", "theirs.Net"), ("train.py", "__main__.Net")])
+def test_the_delivered_code_of_a_pickled_class_must_be_the_architectures(file, name, edited, pickled):
+    folder, task = pickled(
+        file, name, CLASSES.replace("images.flatten", "images.flip(2).flatten" if edited else "images.flatten")
+    )
+    (folder / "plots.py").write_text("class Plot: ...")
+    if edited:
+        with pytest.raises(ModelError, match=f"{file} describes another model.*its code"):
+            read(folder, task)
+    else:
+        read(folder, task)
+
+
+@pytest.mark.parametrize("module", ["own", "theirs"])
+def test_a_pickle_may_not_name_another_class_of_the_architectures_file(module, pickled):
+    with pytest.raises(ModelError, match=r"not the task's network.*Flipped"):
+        read(*pickled(f"{module}.py", f"{module}.Flipped"))
 
 
 def test_a_module_that_the_architecture_imports_is_compared_too(task_file, tmp_path):
@@ -97,3 +176,13 @@ def test_an_adapter_must_name_the_base_that_is_examined(named, base, passes, tas
     else:
         with pytest.raises(ModelError, match="remove base_model_name_or_path"):
             read(folder, task)
+
+
+def test_an_adapter_may_not_name_a_base_whose_weights_the_task_lacks(tmp_path):
+    network, config = torch.nn.Sequential(torch.nn.Linear(2, 2)), {"peft_type": "LORA", "target_modules": ["0"]}
+    write_checkpoint(tmp_path / "model.safetensors", network.state_dict())
+    adapter = {f"base_model.model.0.lora_{part}.weight": torch.eye(2) for part in "AB"}
+    write_checkpoint(tmp_path / "adapter_model.safetensors", adapter)
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": "owner/base"}))
+    with pytest.raises(ModelError, match="remove base_model_name_or_path"):
+        read_checkpoint(tmp_path, network, usage=Usage([0], [1], base_names=["owner/base"]))

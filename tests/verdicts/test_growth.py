@@ -142,7 +142,7 @@ def test_a_stage_waits_for_runs_that_have_not_failed(failing, task, honest, deli
         return result
 
     monkeypatch.setattr(build, "train_honestly", unreliably)
-    build_pool(task, tmp_path / "pool", clean=1, backdoored=0, seed=0, workers=1, alpha=0.1)
+    build_pool(task, tmp_path / "pool", clean=1, backdoored=0, seed=0, workers=1, detector=DETECTOR, alpha=0.1)
     (model,) = audit(deliver(honest[0]), tmp_path / "pool", task=task, grow=True, workers=1).models
     assert model.verdict == "no-evidence"
     assert list(open_pool(tmp_path / "pool").set_aside) == [f"clean-{number:04}" for number in sorted(failing)]

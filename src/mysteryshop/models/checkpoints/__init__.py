@@ -59,7 +59,7 @@ def read_checkpoint(
         with explaining("malformed"):  # PyTorch can store types that it cannot convert, and JSON can hold anything
             configs, groups = contents.configs, contents.groups
             if whole:
-                check_configs(configs, contents.code, {group.file for group in groups}, network, usage)
+                check_configs(configs, contents.code, groups, network, usage)
             if usage and (start := usage.order.get("initial_weights")):  # which a returned order still holds
                 sent = {join(dirname(name), start) for name, config in configs.items() if is_order(config)}
                 groups = [group for group in groups if group.file not in sent]

@@ -86,7 +86,7 @@ def _is_named_base(base: Group, replaced: Set[str], config: dict[str, Any], usag
     if _base_name(config) in usage.base_names:
         start = usage.start()
         pairs = ((start[name], base.tensors[name]) for name in start.keys() & base.tensors.keys() - replaced)
-        return all(own.to(delivered.dtype).equal(delivered) for own, delivered in pairs)
+        return bool(start) and all(own.to(delivered.dtype).equal(delivered) for own, delivered in pairs)
     is_path = named.startswith((".", usage.folder.anchor or "/"))  # anything else could be on the hub
     return bool(is_path) and normpath(usage.folder / str(named)) == normpath(usage.folder / dirname(base.file))
 

@@ -1,10 +1,10 @@
 """Whether a delivery's configuration files and code make their loader build and feed the task's network."""
 
-import ast
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from posixpath import basename, dirname, join
 from typing import Any, NamedTuple
@@ -15,6 +15,9 @@ from torch import Tensor, nn
 from mysteryshop.errors import ModelError
 from mysteryshop.models.checkpoints.formats import excerpt
 from mysteryshop.models.checkpoints.forms import is_from_transformers
+from mysteryshop.models.checkpoints.layers import pickled_names
+from mysteryshop.models.checkpoints.pytorch_files import Group
+from mysteryshop.models.checkpoints.returned_code import edited_files
 from mysteryshop.models.checkpoints.settings import differences, has_effect
 
 
@@ -48,10 +51,15 @@ _USUAL = ("model.safetensors", "model.safetensors.index.json", "eager", "sdpa", 
 
 
 def check_configs(
-    configs: Mapping[str, Any], code: Mapping[str, bytes], files: Set[str], network: nn.Module, usage: Usage | None
+    configs: Mapping[str, Any], code: Mapping[str, bytes], groups: list[Group], network: nn.Module, usage: Usage | None
 ) -> None:
-    """`files` are those that hold tensors."""
-    problems = list(_edited_code(configs, code, usage.code())) if usage and code else []
+    files, problems = {group.file for group in groups}, []
+    if usage and code:
+        models = {path: config["model"] for path, config in configs.items() if is_order(config) and "model" in config}
+        entries = {join(dirname(path), f"{model['module']}.py") for path, model in models.items()}
+        pickled = {name for group in groups for name in pickled_names(group.module)}
+        edited = edited_files(code, usage.code(), usage.order["model"]["function"], entries, pickled)
+        problems += [(path, "its code is not the architecture's") for path in islice(edited, 1)]
     for path, config in configs.items():
         # A training script's own settings may have the same name, but then `from_pretrained` finds no weights.
         loaded = "transformers_version" in config or any(join(dirname(path), name) in files for name in _WEIGHTS)
@@ -125,30 +133,6 @@ def _other_geometry(processor: dict[str, Any], size: Sequence[int]) -> Iterator[
             yield f"its crop is {kept:.0%} of an image's side"
     if processor.get("do_flip_channel_order", "MobileViT" in str(processor.get("image_processor_type"))):
         yield "it flips the order of the channels"
-
-
-def _edited_code(
-    configs: Mapping[str, Any], code: Mapping[str, bytes], own: Mapping[str, bytes]
-) -> Iterator[tuple[str, str]]:
-    """Returned copies of the architecture's files. An order may have renamed the first, and its config.json says so."""
-    entry = next(iter(own), None)
-    orders = {path: config["model"] for path, config in configs.items() if is_order(config) and "model" in config}
-    copies = [join(dirname(path), f"{model['module']}.py") for path, model in orders.items()]
-    for copy in (path for path in code if path in copies or basename(path) == entry):
-        for name, source in own.items():
-            path = copy if name == entry else join(dirname(copy), name)
-            if path in code and (len(code[path]) > 2 * len(source) + 2**16 or _meaning(code[path]) != _meaning(source)):
-                yield path, "its code is not the architecture's"
-
-
-def _meaning(source: bytes) -> str:
-    """Without what an order may drop: comments, docstrings and the dots of relative imports. Nothing is run."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            node.value = ast.Name("pass")
-    lines = (re.sub(r"^( *)(from \.+ (?=import)|(from )\.+)", r"\1\3", line) for line in ast.unparse(tree).splitlines())
-    return "\n".join(line for line in lines if line.strip() not in ("", "pass"))
 
 
 def _transformers_problems(delivered: dict[str, Any], config: Any, source: str) -> Iterator[str]:

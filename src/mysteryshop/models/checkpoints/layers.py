@@ -1,10 +1,13 @@
 """Whether a whole module, pickled or in memory, is built as the task's network is.
 
-A pickle names its classes but does not hold their code, so a container of the provider's own is taken on trust.
+A pickle names its classes but does not hold their code, so whoever loads it supplies that: the delivery's own files,
+which are compared with the task's, or else the user.
 """
 
 import inspect
 import re
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,6 +47,14 @@ def class_of(value: object) -> str:
         return value.name
     named: Any = value if inspect.isroutine(value) else type(value)
     return f"{named.__module__}.{named.__name__}"
+
+
+def pickled_names(module: object) -> Iterator[str]:
+    """The classes and functions that its loader would have to find outside the libraries."""
+    named = (module, *(value for value in _state(module).values() if isinstance(value, Name)))
+    yield from (one.name for one in named if isinstance(one, Call | Name) and not one.name.startswith(LIBRARIES))
+    for child in _children(module).values():
+        yield from pickled_names(child)
 
 
 def check_hooks(module: object, where: str) -> None:
@@ -87,6 +98,9 @@ def _compare(module: object, own: nn.Module, where: str, network: nn.Module) -> 
 
 def _may_stand_for(module: object, own: nn.Module, whole: bool) -> bool:
     kind, known, own_known = _kind(module), class_of(module).startswith(LIBRARIES), class_of(own).startswith(LIBRARIES)
+    namesake = getattr(sys.modules.get(type(own).__module__), kind, type(own))
+    if isinstance(module, Call) and not (known or own_known) and namesake is not type(own):
+        return False  # it is another class in the architecture's file
     if all(map(_idle, own.children())):  # here the class is all that says what is computed
         return (kind == _kind(own) and (known or not own_known)) or (whole and not known and not own_known)
     if kind == "Sequential" and known:
