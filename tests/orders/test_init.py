@@ -89,13 +89,15 @@ def test_a_lone_training_split_is_split(tmp_path):
     assert init_task("data").test_images == 4
 
 
-def test_a_leaky_split_is_refused_and_a_stray_duplicate_reported(tmp_path):
+def test_a_test_split_that_copies_all_is_refused_and_stray_copies_are_left_out(tmp_path):
+    photos(tmp_path / "all" / "train")
+    photos(tmp_path / "all" / "test")
+    with pytest.raises(MysteryshopError, match="20 of the 20 training images"):
+        init_task("all")
     photos(tmp_path / "data" / "train")
     photos(tmp_path / "data" / "test", (1, 1, 1))
-    with pytest.raises(MysteryshopError, match="3 of the 3 different test images"):
-        init_task("data")
-    photos(tmp_path / "data" / "test", (9, 9, 0), seed=7)
-    assert "1 test or outside image(s) are also training images" in init_task("data").notes[0]
+    assert "3 training image(s) are copies" in init_task("data").notes[0]
+    assert len(load_task("task.toml").data.train) == 17
 
 
 def test_an_ambiguous_column_can_be_named(tmp_path):

@@ -1,7 +1,7 @@
 """A task's images: every split at one size, with one class list, decoded once."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -55,7 +55,13 @@ def read_dataset(spec: DataSpec, folder: Path) -> TaskData:
         train, test = narrow_classes(train, test, spec.subset)
     if outside and spec.subset.outside_groups:
         outside = narrow_groups(outside, train or test, spec.subset.outside_groups)
-    return assemble(train, test, outside, spec, find(spec.extra, "train") if spec.extra else None)
+    data = assemble(train, test, outside, spec, find(spec.extra, "train") if spec.extra else None)
+    if not (spec.subset.distinct and data.train):
+        return data
+    from mysteryshop.data.copies import without_copies
+
+    extra = data.extra and without_copies(data.extra, data.test)
+    return replace(data, train=without_copies(data.train, data.test, data.outside), extra=extra)
 
 
 def gather_data(

@@ -67,6 +67,7 @@ class Subset(Record):
     least_images: PositiveInt = 1
     test_share: float | None = Field(default=None, gt=0, le=0.5)
     outside_groups: PositiveInt | None = None
+    distinct: bool = False  # leave out the training images that are copies of test or outside images
 
 
 class DataSpec(ImageSettings):

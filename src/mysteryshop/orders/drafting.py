@@ -47,6 +47,7 @@ def draft_task(
         ("channels", spec.channels, "as the pretrained model takes them"),
         ("outside", spec.outside, "groups of images from outside the task; they stay with you"),
         ("outside_label", spec.outside_label, ""),
+        ("subset.distinct", spec.subset.distinct or None, "no training on copies of the images that stay with you"),
     ]
     origin = "as in pretraining" if backbone.mean else "measured on your images"
     model: list[Row] = [

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from mysteryshop.data.cache import write_npy
+from mysteryshop.data.copies import image_digests
 from mysteryshop.data.dataset import assemble, read_dataset
 from mysteryshop.data.decoding import MIXED_SIDE, common_size
 from mysteryshop.data.images import Images
-from mysteryshop.data.leaks import image_digests, refuse_leaks
 from mysteryshop.data.sources import find_source
-from mysteryshop.data.spec import DataSpec
+from mysteryshop.data.spec import DataSpec, Subset
 from mysteryshop.data.splits import Request, SeveralSplits, Source
 from mysteryshop.errors import DataError, TaskError
 from mysteryshop.files import PathLike, atomic_path
@@ -104,6 +104,10 @@ def init_task(
             undo.callback(split.unlink)
             name, count = _seen_from(folder, split), int((~is_test).sum())
             spec = spec.model_copy(update={"train": name, "test": name, "label": None})
+        distinct = spec.model_copy(update={"subset": Subset(distinct=True)})
+        if copies := count - len(read_dataset(distinct, folder).train or ()):
+            spec, count = distinct, count - copies
+            notes.append(f"{copies} training image(s) are copies of test or outside images, and are left out.")
         with path.open("x", encoding="utf-8") as file:
             undo.callback(path.unlink)
             file.write(draft_task(spec, architecture, backbone, network, images, count))
@@ -206,6 +210,4 @@ def _weaknesses(task: Task) -> list[str]:
         if absent := [repr(label) for index, label in enumerate(task.classes) if index not in present]:
             more = ", ..." if len(absent) > _CLASSES_NAMED else "."
             notes.append(f"{len(absent)} class(es) have no {name} images: {', '.join(absent[:_CLASSES_NAMED])}{more}")
-    if shared := refuse_leaks(task.data):
-        notes.append(f"{shared} test or outside image(s) are also training images, so the provider will have them.")
     return notes
