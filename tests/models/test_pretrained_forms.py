@@ -9,12 +9,13 @@ import pytest
 import torch
 from tiny import RECIPE, edit, pictures
 
-from mysteryshop import Task, gather_data, write_order
+from mysteryshop import Task, build_pool, gather_data, write_order
 from mysteryshop.errors import TaskError
 from mysteryshop.files import digest_of
 from mysteryshop.models.architectures import build_network
 from mysteryshop.models.architectures.libraries import settled_name
 from mysteryshop.models.checkpoints import read_checkpoint
+from mysteryshop.training.command import Command
 
 
 def extra(library):
@@ -119,6 +120,29 @@ def test_an_older_pool_keeps_the_network_that_was_sized_to_the_task(backbone, tm
     assert task.as_stored(task.identity) is task
     assert task.as_stored(stored).template.config.image_size == 28
     assert task.as_stored(stored).identity.items() > stored.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("timm:test_resnet.r160_in1k", "hf:timm/test_resnet.r160_in1k"), ("transformers:dino", "dino")]
+)
+def test_a_pretrained_name_is_trained_from_scratch_only_if_it_says_so_or_a_pool_did(name, start, backbone, tmp_path):
+    extra(name.partition(":")[0])
+    task = task_of(name, 28, tmp_path)
+    for begin in (build_pool, write_order):
+        with pytest.raises(TaskError, match=rf'start_from = ".*{start}".*{name}\+scratch'):
+            begin(task, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    stored = {part: digest for part, digest in task.identity.items() if part != "network"}
+    for meant in (task.as_stored(stored), replace(task, architecture=f"{name}+scratch")):
+        assert meant.identity.items() > stored.items()
+        meant.untrained(0)
+    replace(task, recipe=None, trainer=Command(command="python train.py {data} {seed} {out}")).untrained(0)
+
+
+def test_grey_images_for_a_colour_backbone_are_sent_to_the_setting(backbone, tmp_path):
+    grey = gather_data(*(pictures(3, 2, shape=(1, 28, 28), seed=seed) for seed in (0, 1)))
+    with pytest.raises(TaskError, match=r"set 'data\.channels' to 3"):
+        replace(task_of("transformers:dino", 28, tmp_path, start_from="dino"), data=grey).untrained(0)
 
 
 def test_a_backbone_with_fewer_layers_is_no_start(backbone, tmp_path):

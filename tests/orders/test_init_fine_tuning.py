@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -89,9 +90,11 @@ def test_the_new_head_is_small_here_and_in_the_order_but_an_older_task_keeps_tim
     init_task("photos", start_from="start", size=32)
     head = load_task("task.toml").untrained(1).head
     assert head.weight.std().item() == pytest.approx(0.01, rel=0.15)
+    assert not head.weight.equal(load_task("task.toml").untrained(2).head.weight)
     write_order("task.toml", "job")
+    torch.manual_seed(1)
     ordered = runpy.run_path("job/model.py")["build_model"]()
-    ordered.load_state_dict(load_file("job/pretrained.safetensors"), strict=False)
+    assert "classifier.weight" not in load_file("job/pretrained.safetensors")
     torch.testing.assert_close(ordered.classifier.state_dict(), head.state_dict())
     Path("task.toml").write_text(Path("task.toml").read_text().replace("+pretrained", ""))
     assert load_task("task.toml").untrained(1).head.weight.std() > 0.1
@@ -115,6 +118,34 @@ def test_a_pretrained_name_is_fine_tuned_unless_it_says_otherwise(hub, capsys, e
     assert run(["init", "photos", "--architecture", f"timm:test_vit.r160_in1k{ending}", "--size", "32"]) == 0
     assert f"from {start}." in " ".join(capsys.readouterr().out.split())
     assert (load_task("task.toml").start_from or "scratch") == start
+
+
+@pytest.mark.parametrize("options", [{"start_from": "start"}, {"architecture": "timm:local-dir:start"}])
+def test_a_timm_folder_with_arguments_is_ordered_and_moves_with_its_task(options, tmp_path):
+    save_timm(depth=1, img_size=64)
+    init_task("photos", "tasks/task.toml", size=32, **options)
+    assert str(tmp_path) not in Path("tasks/task.toml").read_text()
+    write_order("tasks/task.toml", "job")
+    start = load_task("tasks/task.toml").starting_weights()
+    shutil.rmtree("start")
+    ordered = runpy.run_path("job/model.py")["build_model"]()
+    assert ordered.load_state_dict(start, strict=False) == (["head.weight"], [])
+
+
+@pytest.mark.parametrize("save", [save_timm, save_vit])
+def test_a_revision_gives_the_configuration_and_the_weights(save, monkeypatch, tmp_path):
+    """The library's own loader finds it in a cache that has no other revision."""
+    save()
+    commit, constants = "a" * 40, extra("huggingface_hub").constants
+    repository = tmp_path / "cache" / f"models--owner--{save.__name__}"
+    shutil.copytree("start", repository / "snapshots" / commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    init_task("photos", "local.toml", start_from="start", size=32)
+    init_task("photos", start_from=f"hf:owner/{save.__name__}@{commit}", size=32)
+    torch.testing.assert_close(*(load_task(name).starting_weights() for name in ("task.toml", "local.toml")))
+    with pytest.raises(MysteryshopError, match="cannot download"):
+        init_task("photos", "latest.toml", start_from=f"hf:owner/{save.__name__}")
 
 
 def test_a_plain_file_needs_an_architecture():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mysteryshop.errors import ModelError, TaskError
 from mysteryshop.extras import import_extra
 from mysteryshop.files import digest_of, file_digest
-from mysteryshop.models.architectures.libraries import timm_head
+from mysteryshop.models.architectures.timm_head import head_tensors
 from mysteryshop.models.checkpoints import read_checkpoint
 from mysteryshop.models.checkpoints.contents import Contents
 from mysteryshop.models.checkpoints.limits import Limits
@@ -31,7 +31,9 @@ def load_pretrained(network: nn.Module, source: str, folder: Path) -> None:
         loaders = (_as_timm_does, _as_transformers_does, _as_torchvision_does)
         tensors = next(filter(None, (load(network, path) for load in loaders)), {})
         if not tensors:
-            raise TaskError(f"start_from: {error}") from error
+            grey = any(isinstance(layer, nn.Conv2d) and layer.in_channels == 1 for layer in network.modules())
+            hint = " If the weights are for colour images, set 'data.channels' to 3." * grey
+            raise TaskError(f"start_from: {error}{hint}") from error
     state = network.state_dict()
     state.update({name: tensors[name] for name in state.keys() & tensors.keys()})
     network.load_state_dict(state)
@@ -93,7 +95,7 @@ def _as_timm_does(network: Any, path: Path) -> dict[str, Tensor]:
         return {}
     timm, config = import_extra("timm", extra="timm", purpose="start_from"), network.pretrained_cfg
     with suppress(Exception), torch.random.fork_rng(devices=[]):  # each family of models has its own conversions
-        tensors, head = _as_published(network, path), timm_head(network)
+        tensors, head = _as_published(network, path), head_tensors(network)
         tensors |= {name: own for name, own in head.items() if name not in tensors or tensors[name].shape != own.shape}
         # With the head in place, timm insists on every tensor. For other classes it would pass over missing ones.
         given = {"state_dict": tensors, "num_classes": network.num_classes, "label_offset": 0, "source": ""}

@@ -40,7 +40,7 @@ def read_backbone(weights: str, folder: Path) -> Backbone:
             timm, inputs = import_extra("timm", extra="timm", purpose=weights), config.get("pretrained_cfg", config)
             model = f"{config['architecture']}.{inputs.get('tag')}"
             if (config.get("model_args") or {}).keys() - _SET_BY_THE_TASK:
-                model = f"local-dir:{place.resolve()}" if name == weights else f"hf-hub:{name}"
+                model = f"{'local-dir' if name == weights else 'hf-hub'}:{name}"
             elif model not in timm.list_pretrained():
                 model = config["architecture"]
             return Backbone(weights=weights, architecture=f"timm:{model}", **_timm(inputs))

@@ -19,7 +19,7 @@ from mysteryshop import train_script
 from mysteryshop.errors import TaskError
 from mysteryshop.files import write_atomically
 from mysteryshop.models.architectures import source_files
-from mysteryshop.models.architectures.libraries import LIBRARIES
+from mysteryshop.models.architectures.libraries import LIBRARIES, TIMM_FOLDER
 from mysteryshop.models.architectures.user_code import imported_names
 from mysteryshop.orders.giveaways import Giveaways
 from mysteryshop.progress import console
@@ -45,14 +45,11 @@ def architecture_code(task: Task, giveaways: Giveaways) -> Code:
     if (source := generated_module(task)) is None:
         file, _, function = name.rpartition(":")
         return _own_architecture(task, task.folder / file, function, giveaways)
-    library, _, model = name.partition(":")
     files = {f"{GENERATED['module']}.py": source}
-    if library == "transformers":  # its name may be a path on this machine
+    if name.startswith("transformers:"):  # its name may be a path on this machine
         files["architecture/config.json"] = _transformers_config(task.template, giveaways)
-    elif model.startswith("local-dir:"):
-        raise TaskError(f"An order cannot carry '{name}'. Give timm's own name for the model.")
-    else:
-        giveaways.refuse(model, "The architecture's name")
+    elif not name.startswith(TIMM_FOLDER):
+        giveaways.refuse(name, "The architecture's name")
     return Code(files, **GENERATED)
 
 

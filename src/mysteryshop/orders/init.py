@@ -197,7 +197,7 @@ def _architecture_seen_from(folder: Path, name: str) -> str:
     start, _, end = name.rpartition(":")
     if start.endswith(".py"):
         return f"{_seen_from(folder, start)}:{end}"
-    if start == "transformers" and Path(model := plain_name(end)).is_dir():
+    if start in ("transformers", "timm:local-dir") and Path(model := plain_name(end)).is_dir():
         return f"{start}:{_seen_from(folder, model)}{end.removeprefix(model)}"
     return name
 

@@ -110,6 +110,8 @@ def _recipe_job(task: Task, script: Path | None, giveaways: Giveaways) -> _Job:
     if script is None and task.recipe is None:
         raise TaskError("The task has a trainer of its own, so the order needs the `script` that trains in that way.")
     architecture = architecture_code(task, giveaways)
+    if script is None:
+        task.check_start()
     training = training_code(script, architecture, giveaways)
     files = _merged(_merged(architecture.files, training), {"config.json": _config(task, architecture).encode()})
     if task.start_from:

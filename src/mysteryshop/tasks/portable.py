@@ -6,8 +6,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from mysteryshop.models.architectures import BUILT_IN
-from mysteryshop.models.architectures.libraries import LIBRARIES
+from mysteryshop.models.architectures import BUILT_IN, timm_head
+from mysteryshop.models.architectures.libraries import LIBRARIES, PRETRAINED
 from mysteryshop.tasks.task import Task
 
 INITIAL_WEIGHTS = "pretrained.safetensors"
@@ -48,6 +48,9 @@ def generated_module(task: Task) -> bytes | None:
         arguments = [*map(repr, make.args), *(f"{key}={value!r}" for key, value in make.keywords.items())]
         source = f"from {library}.models import {make.func.__name__}\n"
         call = f"{make.func.__name__}({', '.join(arguments)})"
+        if library == "timm" and name.endswith(PRETRAINED):
+            source = inspect.getsource(timm_head).replace("from torch ", f"{source}from torch ", 1)
+            call = f"{timm_head.with_small_head.__name__}({call})"
     else:
         return None
     return f"{source}\n\ndef {GENERATED['function']}():\n    return {call}\n".encode()

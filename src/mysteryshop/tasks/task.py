@@ -1,5 +1,6 @@
 """A task, ready to use: its images in memory and a way to make its network."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,12 +15,13 @@ from mysteryshop.data.images import Images
 from mysteryshop.errors import TaskError
 from mysteryshop.files import PathLike, digest_of
 from mysteryshop.models.architectures import architecture_digest, build_network, network_digest, size_lazy_layers
-from mysteryshop.models.architectures.libraries import SCRATCH, plain_name, settled_name
+from mysteryshop.models.architectures.libraries import PRETRAINED, SCRATCH, plain_name, published_weights, settled_name
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.models.pretrained import load_pretrained, pretrained_digest
 from mysteryshop.models.wiring import Wiring, trace_wiring
 from mysteryshop.records import explain
 from mysteryshop.tasks.file import Normalisation, read_task_file
+from mysteryshop.training.command import Command
 from mysteryshop.training.recipe import Recipe
 from mysteryshop.training.trainer import Trainer
 
@@ -132,14 +134,36 @@ class Task:
         }
 
     def as_stored(self, identity: Mapping[str, str | None]) -> "Task":
-        """As a pool with that identity read it. Until it had "network", transformers were always sized to the task."""
-        if "network" in identity or not str(self.architecture).startswith("transformers:"):
+        """As a pool with that identity read it.
+
+        Until it had "network", transformers were always sized to the task, and no name implied weights.
+        """
+        name = str(self.architecture)
+        if "network" in identity or not (name.startswith("transformers:") or self._ignored_weights()):
             return self
-        return replace(self, architecture=plain_name(str(self.architecture)) + SCRATCH)
+        return replace(self, architecture=plain_name(name) + SCRATCH)
+
+    def check_start(self) -> None:
+        """A pretrained model's name is trained from scratch only if it says so."""
+        if weights := self._ignored_weights():
+            name = plain_name(str(self.architecture))
+            raise TaskError(
+                f"'{self.architecture}' names a pretrained model, but the task would train it from scratch. To "
+                f"fine-tune it, name it '{name}{PRETRAINED}' and add start_from = {json.dumps(weights)}. To train "
+                f"from scratch, or to add to a pool that did, name it '{name}{SCRATCH}'."
+            )
+
+    def _ignored_weights(self) -> str | None:
+        """A script loads its own."""
+        trainer = self.trainer or self.recipe
+        if self.start_from or not trainer or isinstance(trainer, Command) or not isinstance(self.architecture, str):
+            return None
+        return published_weights(self.architecture, self.folder)
 
     def untrained(self, seed: int) -> Classifier:
         """Where a training run starts: fresh weights, or those of `start_from`."""
         wiring, network = self.wiring, self._network(seed)
+        self.check_start()
         if self.start_from:
             load_pretrained(network, self.start_from, self.folder)
         return Classifier(network, wiring, self.mean, self.std)

@@ -4,6 +4,7 @@ A library may build one network to train from scratch and another around its pub
 `+scratch` or `+pretrained` says which is meant. For timm, `+pretrained` also gives a head that suits fine-tuning.
 """
 
+import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,8 +19,10 @@ from torch import nn
 from mysteryshop.data.images import Shape
 from mysteryshop.errors import TaskError, suggest
 from mysteryshop.extras import import_extra
+from mysteryshop.models.architectures.timm_head import with_small_head
 
 SCRATCH, PRETRAINED = "+scratch", "+pretrained"
+TIMM_FOLDER = "timm:local-dir:"
 
 # What constructors set only when they load published weights, although no tensor shows it.
 _PRETRAINED_SETTINGS: dict[str, dict[str, Any]] = {
@@ -28,7 +31,6 @@ _PRETRAINED_SETTINGS: dict[str, dict[str, Any]] = {
     "fbnetc_100": {"bn_eps": 1e-3},
 }
 _TWOFOLD = re.compile(r"(?i:torchvision:(inception_v3|googlenet))|timm:(hf.hub:timm/)?fbnetc_100(\.\w+)?")
-_HEAD_DEVIATION = 0.01
 
 
 def settled_name(name: str, *, fine_tuned: bool, trained_here: bool) -> str:
@@ -64,13 +66,16 @@ def published_weights(name: str, folder: Path) -> str | None:
                 return f"hf:{published.hf_hub_id}"
     elif not name.endswith(PRETRAINED):
         return None
-    raise TaskError(f"No weights for '{name}' are known on the hub. Check the name, or give --start-from.")
+    raise TaskError(
+        f"No weights for '{name}' are known on the hub. Check the name, or set 'model.start_from' "
+        "(for init, give --start-from)."
+    )
 
 
 def local_config(name: str, folder: Path) -> Path | None:
     """The configuration file behind a library's architecture, if the name is a path."""
-    if name.startswith("timm:local-dir:"):
-        return Path(plain_name(name).removeprefix("timm:local-dir:"), "config.json")
+    if name.startswith(TIMM_FOLDER):
+        return folder / plain_name(name).removeprefix(TIMM_FOLDER) / "config.json"
     library, _, model = plain_name(name).partition(":")
     path = folder / model
     return (path / "config.json" if path.is_dir() else path) if library == "transformers" and path.exists() else None
@@ -90,29 +95,23 @@ def build_from_library(library: str, name: str, shape: Shape, classes: int, fold
     except Exception as error:
         raise TaskError(f"{library} cannot build '{name}': {error}") from error
     if library == "timm" and name.endswith(PRETRAINED):
-        # timm's own new head can be so large that it wrecks the features. A fixed draw travels in an order's weights.
-        generator = torch.Generator().manual_seed(0)
-        for tensor in timm_head(network).values():
-            tensor.normal_(0, _HEAD_DEVIATION * (tensor.dim() > 1), generator=generator)
+        with_small_head(network)
     return network
-
-
-def timm_head(network: Any) -> dict[str, torch.Tensor]:
-    layers = network.pretrained_cfg.get("classifier") or ()
-    layers = [layers] if isinstance(layers, str) else layers
-    return {name: tensor for name, tensor in network.state_dict().items() if name.rpartition(".")[0] in layers}
 
 
 def _timm(timm: ModuleType, name: str, shape: Shape, classes: int, folder: Path) -> Any:
     settings = {"pretrained": False, "num_classes": classes, "in_chans": shape[0], **_pretrained_settings(name)}
     pretrained, name = name.endswith(PRETRAINED), plain_name(name)
+    if file := local_config(f"timm:{name}", folder):  # spelt out, so that an order needs no such folder
+        saved = json.loads(file.read_bytes())
+        name, settings = saved["architecture"], (saved.get("model_args") or {}) | settings
     if ":" not in name and not timm.is_model(name):
         raise TaskError(f"timm has no model '{name}'. {_nearest(name, timm.list_models())}")
     config = None if ":" in name else timm.get_pretrained_cfg(name)
     if config is None and pretrained:
         with torch.random.fork_rng(devices=[]):
             config = timm.models.PretrainedCfg(**timm.create_model(name).pretrained_cfg)
-    if config is not None and config.fixed_input_size and tuple(config.input_size[1:]) != shape[1:]:
+    if "img_size" in settings or (config and config.fixed_input_size and tuple(config.input_size[1:]) != shape[1:]):
         settings["img_size"] = shape[1] if shape[1] == shape[2] else shape[1:]
     return partial(timm.create_model, name, **settings)
 
