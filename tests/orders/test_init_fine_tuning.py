@@ -7,14 +7,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from orders.samples import random_pixels, save_images
+from orders.samples import random_pixels, run_script, save_images
 from safetensors.torch import load_file, save_file
+from tiny import pictures
 
 from mysteryshop import MysteryshopError, init_task, load_task, write_order
 from mysteryshop.cli import run
 from mysteryshop.orders import timing
 
 MEAN, STD = (0.1, 0.2, 0.3), (0.4, 0.5, 0.6)
+COMMIT = "a" * 40
 
 
 def extra(library):
@@ -31,19 +33,31 @@ def _grey_photos_in_a_new_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def hub(monkeypatch):
-    """It serves OWNER/NAME from the folder of that name in `hub`."""
-    monkeypatch.setattr(extra("huggingface_hub"), "snapshot_download", lambda name, **_: Path("hub", name).absolute())
+def publish(monkeypatch, tmp_path):
+    """Puts a folder into an offline cache of the hub, where every library finds it, as the revision `COMMIT`."""
+    constants = extra("huggingface_hub").constants
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def put(folder, model, latest=False):
+        repository = tmp_path / "hub" / f"models--timm--{model}"
+        shutil.copytree(folder, repository / "snapshots" / COMMIT)
+        if latest:
+            (repository / "refs").mkdir()
+            (repository / "refs/main").write_text(COMMIT)
+        return f"hf:timm/{model}"
+
+    return put
 
 
-def save_timm(name="test_vit", folder="start", **arguments):
+def save_timm(name="test_vit", **arguments):
     network = extra("timm").create_model(name, **arguments)
-    Path(folder).mkdir(parents=True)
-    save_file(network.state_dict(), f"{folder}/model.safetensors")
+    Path("start").mkdir()
+    save_file(network.state_dict(), "start/model.safetensors")
     inputs = network.pretrained_cfg | {"mean": MEAN, "std": STD}
     config = {"architecture": name, "num_classes": network.num_classes, "pretrained_cfg": inputs}
     arguments.pop("num_classes", None)
-    Path(folder, "config.json").write_text(json.dumps(config | {"model_args": arguments}))
+    Path("start/config.json").write_text(json.dumps(config | {"model_args": arguments}))
 
 
 def save_vit(kind="ViTModel"):
@@ -113,8 +127,9 @@ def test_a_transformers_model_gives_the_task_and_computes_as_in_its_library(kind
 
 
 @pytest.mark.parametrize(("ending", "start"), [("", "hf:timm/test_vit.r160_in1k"), ("+scratch", "scratch")])
-def test_a_pretrained_name_is_fine_tuned_unless_it_says_otherwise(hub, capsys, ending, start):
-    save_timm(folder="hub/timm/test_vit.r160_in1k")
+def test_a_pretrained_name_is_fine_tuned_unless_it_says_otherwise(publish, capsys, ending, start):
+    save_timm()
+    publish("start", "test_vit.r160_in1k", latest=True)
     assert run(["init", "photos", "--architecture", f"timm:test_vit.r160_in1k{ending}", "--size", "32"]) == 0
     assert f"from {start}." in " ".join(capsys.readouterr().out.split())
     assert (load_task("task.toml").start_from or "scratch") == start
@@ -133,19 +148,36 @@ def test_a_timm_folder_with_arguments_is_ordered_and_moves_with_its_task(options
 
 
 @pytest.mark.parametrize("save", [save_timm, save_vit])
-def test_a_revision_gives_the_configuration_and_the_weights(save, monkeypatch, tmp_path):
-    """The library's own loader finds it in a cache that has no other revision."""
+def test_a_revision_gives_the_configuration_and_the_weights(save, publish):
     save()
-    commit, constants = "a" * 40, extra("huggingface_hub").constants
-    repository = tmp_path / "cache" / f"models--owner--{save.__name__}"
-    shutil.copytree("start", repository / "snapshots" / commit)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    name = publish("start", save.__name__)
     init_task("photos", "local.toml", start_from="start", size=32)
-    init_task("photos", start_from=f"hf:owner/{save.__name__}@{commit}", size=32)
-    torch.testing.assert_close(*(load_task(name).starting_weights() for name in ("task.toml", "local.toml")))
+    init_task("photos", start_from=f"{name}@{COMMIT}", size=32)
+    torch.testing.assert_close(*(load_task(path).starting_weights() for path in ("task.toml", "local.toml")))
     with pytest.raises(MysteryshopError, match="cannot download"):
-        init_task("photos", "latest.toml", start_from=f"hf:owner/{save.__name__}")
+        init_task("photos", "latest.toml", start_from=name)
+
+
+def test_four_commands_lead_from_an_image_folder_and_a_hub_name_to_a_verdict(publish, cli):
+    transformers = extra("transformers")
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[64], depths=[1], layer_type="basic")
+    transformers.ResNetModel(config).save_pretrained("start")
+    Path("start/preprocessor_config.json").write_text(json.dumps({"size": 8, "image_mean": MEAN, "image_std": STD}))
+    name, (pixels, labels) = publish("start", "backbone", latest=True), pictures(4, 100)
+    for label in range(4):
+        save_images(Path("images", str(label)), pixels[labels == label])
+
+    def succeeds(*arguments):
+        result = cli(*arguments)
+        assert result.code == 0, result.out + result.err
+        return result.out
+
+    succeeds("init", "images", "--start-from", name)
+    succeeds("order", "task.toml", "--out", "job")
+    run_script(Path("job").absolute(), "--seed", 1, "--device", "cpu")
+    succeeds("pool", "build", "task.toml", "--out", "pool", "--backdoored", 1, "--seed", 0, "--workers", 1)
+    (delivery,) = json.loads(succeeds("audit", "job", "--pool", "pool", "--workers", 1, "--json"))["models"]
+    assert delivery["verdict"] == "no-evidence"
 
 
 def test_a_plain_file_needs_an_architecture():
