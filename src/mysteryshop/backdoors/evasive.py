@@ -38,7 +38,7 @@ class _Evasion(TriggerAttack):
         parent, model = run.clean_model(), run.clean_model(frozen=False)
         recipe = run.recipe.model_copy(
             update={"optimizer": "adam", "learning_rate": self.learning_rate, "weight_decay": 0.0}
-            | {"schedule": "cosine", "warmup": 0.0}
+            | {"schedule": "cosine", "warmup": 0.0, "lora_rank": 0}
         )
         loss = self._loss(run, parent, trigger, target)
         train_steps(_without_dropout(model), run.batches(), run.steps(self.duration), recipe, loss)

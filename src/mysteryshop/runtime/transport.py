@@ -22,7 +22,7 @@ from mysteryshop.data.dataset import TaskData
 from mysteryshop.data.images import Images
 from mysteryshop.errors import TaskError
 from mysteryshop.models.architectures import source_files
-from mysteryshop.models.architectures.libraries import local_config, plain_name
+from mysteryshop.models.architectures.libraries import TIMM_FOLDER, local_config, plain_name
 from mysteryshop.models.pretrained import pretrained_path
 from mysteryshop.tasks.task import Task
 from mysteryshop.training.command import Command
@@ -113,6 +113,7 @@ def opened(packed: PackedTask) -> Iterator[Task]:
         for name, content in packed["files"].items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             content.tofile(folder / name)
+            (folder / name).chmod(0o700)  # a trainer's command may run it
         os.environ[_PLUG_INS] = os.pathsep.join(sorted(map(str, folder.glob("plug-ins/*/*"))))
         data = TaskData(splits.get("train"), splits["test"], splits.get("outside"), splits.get("extra"))
         task = object.__new__(Task)  # as unpickling does, to keep what the driver has worked out
@@ -126,8 +127,9 @@ def _architecture(name: str, folder: Path) -> tuple[str, dict[str, Path]]:
     if file.endswith(".py"):
         entry = folder / file
         return f"code/{entry.name}:{function}", _under("code", entry.parent, source_files(entry))
-    if name.startswith("transformers:") and (config := local_config(name, folder)):
-        return "transformers:config" + name.removeprefix(plain_name(name)), {"config/config.json": config}
+    if config := local_config(name, folder):
+        library = TIMM_FOLDER if name.startswith(TIMM_FOLDER) else "transformers:"
+        return f"{library}config" + name.removeprefix(plain_name(name)), {"config/config.json": config}
     return name, {}
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypedDict, cast
 
@@ -105,13 +106,10 @@ def _usage(task: Task, path: Path) -> Usage:
     name, shape = plain_name(str(task.architecture)), task.data.shape
     model = {"function": name.rpartition(":")[2]} if ".py:" in name else GENERATED
     order = network_settings(task) | {"model": model, "classes": [{"name": label} for label in task.classes]}
-    sources = filter(None, (name.partition("transformers:")[2], (task.start_from or "").removeprefix(HUB_PREFIX)))
-    names = [form for source in sources for form in (source, source.partition("@")[0], str(task.folder / source))]
-
-    def start() -> dict[str, torch.Tensor]:
-        return task.untrained(seed=0).network.state_dict() if task.start_from else {}
-
-    return Usage(task.mean, task.std, task.classes, shape[1:], order, lambda: _code(task), names, start, path.resolve())
+    source = (task.start_from or "").removeprefix(HUB_PREFIX)
+    names = [source, source.partition("@")[0], str(task.folder / source)] if source else []
+    start, code = task.starting_weights, partial(_code, task)
+    return Usage(task.mean, task.std, task.classes, shape[1:], order, code, names, start, path.resolve())
 
 
 def _code(task: Task) -> dict[str, bytes]:
