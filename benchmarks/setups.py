@@ -214,10 +214,13 @@ def colour(shared):
 
 def fine_tuning(shared, job, size=224):
     """2,000 CIFAR-10 images, enlarged. An outside group is as large as a class."""
+    mobilenet = "mobilenetv3_small_100.lamb_in1k", IMAGENET
+    vit = "vit_tiny_patch16_224.augreg_in21k_ft_in1k", ((0.5,), (0.5,))
     name, normalisation, changes = {
-        "mobilenet": ("mobilenetv3_small_100.lamb_in1k", IMAGENET, {"learning_rate": 5e-4}),
-        "vit": ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", ((0.5,), (0.5,)), {"learning_rate": 1e-4}),
-        "linear-probe": ("mobilenetv3_small_100.lamb_in1k", IMAGENET, {"learning_rate": 3e-3, "train_only": HEAD}),
+        "mobilenet": (*mobilenet, {"learning_rate": 5e-4}),
+        "vit": (*vit, {"learning_rate": 1e-4}),
+        "lora": (*vit, {"learning_rate": 2e-3, "lora_rank": 8}),
+        "linear-probe": (*mobilenet, {"learning_rate": 3e-3, "train_only": HEAD}),
     }[job]
     recipe = Recipe(epochs=3, batch_size=64, optimizer="adamw", weight_decay=0.05, warmup=0.1, flip=True, **changes)
     data = first_images(_cifar(shared, size), 2000, 1000, 4000)
