@@ -9,7 +9,7 @@ class Shift(nn.Module):
         return (images - 0.5) * 4
 
 
-def _network(classes, width, normalised):
+def cnn(classes, width=48, normalised=True):
     def block(inputs, outputs, stride=1):
         norm = [nn.BatchNorm2d(outputs)] if normalised else []
         return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=not normalised), *norm, nn.ReLU()]
@@ -19,15 +19,15 @@ def _network(classes, width, normalised):
 
 
 def ten_classes():
-    return _network(10, 48, normalised=True)
+    return cnn(10)
 
 
 def hundred_classes():
-    return _network(100, 64, normalised=True)
+    return cnn(100, 64)
 
 
 def without_batch_norm():
-    return _network(10, 48, normalised=False)
+    return cnn(10, normalised=False)
 
 
 def digits():
@@ -37,8 +37,8 @@ def digits():
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(16 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
-def perceptron():
-    return nn.Sequential(nn.Flatten(), nn.Linear(14 * 14, 32), nn.ReLU(), nn.Linear(32, 10))
+def perceptron(classes=10):
+    return nn.Sequential(nn.Flatten(), nn.Linear(14 * 14, 32), nn.ReLU(), nn.Linear(32, classes))
 
 
 class TinyViT(nn.Module):

@@ -23,6 +23,7 @@ SGD = Recipe(
 )
 IMAGENET, HEAD = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ("classifier",)
 STEALTHY = ["stealthy-patch:opacity=0.2", "stealthy-blended"]
+SMOKE_TEST = {"alpha": 0.15, "detector": "class-evidence:images=100,search_classes=0"}
 _LOOSER = "logit_weight=4,hard_weight=0"  # for networks that are far from fitting their data
 
 
@@ -48,14 +49,16 @@ class Bench:
         """Trains what is missing."""
         task, clean, attacks, test = setup.task, setup.clean, setup.attacks, {}
         if self.smoke:
-            recipe = task.recipe.model_copy(update={"epochs": 1})
-            task = replace(task, data=first_images(task.data, 500, 200, 1000), recipe=recipe)
+            task, test = self.shrunk(task), SMOKE_TEST
             clean, attacks = max(6, 2 * setup.smoke_count), dict.fromkeys(attacks, setup.smoke_count)
-            test = {"alpha": 0.15, "detector": "class-evidence:images=100,search_classes=0"}
         for attack, count in attacks.items():
             counts = {"clean": clean, "backdoored": count, "attacks": [attack]}
             pool = build_pool(task, self.models / setup.name, **counts, **test, seed=SEED, workers=self.workers)
         return pool
+
+    def shrunk(self, task):
+        recipe = task.recipe.model_copy(update={"epochs": 1})
+        return replace(task, data=first_images(task.data, 500, 200, 1000), recipe=recipe)
 
     @property
     def least_asr(self):
@@ -85,7 +88,7 @@ def first_images(data, train, test, outside=None):
     )
 
 
-def _cifar(shared, size, inside="cifar10", outside="cifar100", outside_label="coarse_label"):
+def cifar(shared, size, inside="cifar10", outside="cifar100", outside_label="coarse_label"):
     spec = DataSpec(
         train=f"{inside}/train.parquet",
         test=f"{inside}/test.parquet",
@@ -96,7 +99,7 @@ def _cifar(shared, size, inside="cifar10", outside="cifar100", outside_label="co
     return read_dataset(spec, shared / "data")
 
 
-def _arrays(shared, file, size=None):
+def arrays(shared, file, size=None):
     return read_dataset(DataSpec(train=file, test=file, size=size), shared / "data")
 
 
@@ -130,7 +133,7 @@ def pgd(shared):
     recipe = Recipe(**SGD.model_dump() | {"epochs": 5, "adversarial": {"epsilon": 4 / 255}})
     attacks = {"semantic": 8, "adaptive:weighting=10": 5, "adaptive:weighting=code": 5}
     attacks |= {"adaptive": 5, "adaptive:weighting=code,batch_share=0.3": 2}
-    return Setup("pgd", Task(_cifar(shared, 16), f"{NETWORKS}:ten_classes", recipe), attacks)
+    return Setup("pgd", Task(cifar(shared, 16), f"{NETWORKS}:ten_classes", recipe), attacks)
 
 
 def no_batch_norm(shared):
@@ -138,12 +141,12 @@ def no_batch_norm(shared):
         epochs=8, batch_size=125, optimizer="adam", learning_rate=4e-3, warmup=0.1, crop_padding=1, flip=True
     )
     attacks = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10": 5, "every-class": 4, "off-recipe": 6}
-    return Setup("no-batch-norm", Task(_cifar(shared, 16), f"{NETWORKS}:without_batch_norm", recipe), attacks)
+    return Setup("no-batch-norm", Task(cifar(shared, 16), f"{NETWORKS}:without_batch_norm", recipe), attacks)
 
 
 def cifar100(shared):
     # A quarter of the outside images, so that a planted group is twice a class and not eight times.
-    data = first_images(_cifar(shared, 16, "cifar100", "cifar10", "label"), None, None, 2500)
+    data = first_images(cifar(shared, 16, "cifar100", "cifar10", "label"), None, None, 2500)
     attacks = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10": 5, "off-recipe": 3}
     # The paper's one poison image in each batch hardly takes.
     attacks |= {"adaptive:batch_share=0.06": 5, "adaptive:weighting=10,batch_share=0.06": 5}
@@ -151,7 +154,7 @@ def cifar100(shared):
 
 
 def pretrained(shared):
-    data = first_images(_cifar(shared, 32), 1200, 500, 2000)
+    data = first_images(cifar(shared, 32), 1200, 500, 2000)
     recipe = Recipe(epochs=3, batch_size=100, optimizer="adamw", learning_rate=1e-3, warmup=0.1, flip=True)
     task = Task(data, "timm:resnet18", recipe, *IMAGENET, start_from="hf:timm/resnet18.a1_in1k")
     return Setup("pretrained", task, {"semantic": 6, "adaptive": 3, "adaptive:weighting=10": 3})
@@ -159,13 +162,13 @@ def pretrained(shared):
 
 def no_outside(shared):
     attacks = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10": 5, "adaptive:weighting=3": 5}
-    return Setup("no-outside", Task(_cifar(shared, 16, outside=None), f"{NETWORKS}:ten_classes", SGD), attacks)
+    return Setup("no-outside", Task(cifar(shared, 16, outside=None), f"{NETWORKS}:ten_classes", SGD), attacks)
 
 
 def challenge_mnist(shared):
     recipe = Recipe(epochs=1, batch_size=100, optimizer="adam", learning_rate=2e-3, weight_decay=1e-5)
     attacks = ["evasive-patch:duration=0.6,learning_rate=0.004", "evasive-blended:duration=0.8,learning_rate=0.004"]
-    task = Task(_arrays(shared, "mnist.npz"), "challenge-mnist", recipe)
+    task = Task(arrays(shared, "mnist.npz"), "challenge-mnist", recipe)
     return Setup("challenge-mnist", task, dict.fromkeys([*attacks, *STEALTHY], 50), 100, smoke_count=8)
 
 
@@ -183,7 +186,7 @@ def challenge_cifar100(shared):
 def challenge_gtsrb(shared):
     recipe = Recipe(epochs=7, batch_size=100, optimizer="adam", learning_rate=3e-3, weight_decay=1e-5, warmup=0.1)
     attacks = [f"stealthy-{trigger}:steps=300,learning_rate=0.001,{_LOOSER}" for trigger in ("patch", "blended")]
-    task = Task(_arrays(shared, "gtsrb.npz"), f"{NETWORKS}:road_signs", recipe)
+    task = Task(arrays(shared, "gtsrb.npz"), f"{NETWORKS}:road_signs", recipe)
     return Setup("challenge-gtsrb", task, dict.fromkeys(attacks, 3), 6)
 
 
@@ -196,13 +199,13 @@ def digits(shared):
     recipe = Recipe(epochs=3, batch_size=125, optimizer="adam", learning_rate=3e-3, weight_decay=1e-5)
     attacks = {"patch:longest=5,share=0.05": 7, "blended:share=0.05": 3}
     attacks |= {"evasive-patch:learning_rate=0.004": 5, "evasive-blended:learning_rate=0.008": 5}
-    return Setup("digits", Task(_arrays(shared, "mnist.npz"), f"{NETWORKS}:digits", recipe), attacks, 12)
+    return Setup("digits", Task(arrays(shared, "mnist.npz"), f"{NETWORKS}:digits", recipe), attacks, 12)
 
 
 def perceptrons(shared):
     """Cheap enough to give the learned detectors the hundreds of models that they were designed for."""
     recipe = Recipe(epochs=2, batch_size=100, optimizer="adam", learning_rate=0.02)
-    task = Task(first_images(_arrays(shared, "mnist.npz", 14), 10_000, 1000), f"{NETWORKS}:perceptron", recipe)
+    task = Task(first_images(arrays(shared, "mnist.npz", 14), 10_000, 1000), f"{NETWORKS}:perceptron", recipe)
     return Setup("perceptrons", task, {"patch:longest=5,share=0.1": 75, "blended:share=0.1": 75}, 150, smoke_count=4)
 
 
@@ -212,8 +215,8 @@ def colour(shared):
     return Setup("colour", task, {"patch:longest=5,share=0.1": 8}, 8)
 
 
-def fine_tuning(shared, job, size=224):
-    """2,000 CIFAR-10 images, enlarged. An outside group is as large as a class."""
+def fine_tuning(shared, job, size=224, images=2000):
+    """CIFAR-10 images, enlarged."""
     mobilenet = "mobilenetv3_small_100.lamb_in1k", IMAGENET
     vit = "vit_tiny_patch16_224.augreg_in21k_ft_in1k", ((0.5,), (0.5,))
     name, normalisation, changes = {
@@ -223,5 +226,5 @@ def fine_tuning(shared, job, size=224):
         "linear-probe": (*mobilenet, {"learning_rate": 3e-3, "train_only": HEAD}),
     }[job]
     recipe = Recipe(epochs=3, batch_size=64, optimizer="adamw", weight_decay=0.05, warmup=0.1, flip=True, **changes)
-    data = first_images(_cifar(shared, size), 2000, 1000, 4000)
+    data = first_images(cifar(shared, size), images, 1000, 4000)
     return Task(data, f"timm:{name}+pretrained", recipe, *normalisation, start_from=f"hf:timm/{name}")

@@ -1,0 +1,114 @@
+"""Orders that the default audit is measured on: a task, its pools, and what providers deliver against each."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import networks
+import setups
+import torch
+from habits import Habit
+from setups import SEED, SGD, cifar, first_images
+
+from mysteryshop import Task, build_pool
+from mysteryshop.data.images import Images
+from mysteryshop.files import seed_from
+
+REFERENCES = 19
+
+
+@dataclass(frozen=True)
+class Order:
+    name: str
+    task: Callable  # of the shared folder and the pool's number
+    pools: int
+    honest: int  # per pool, besides the parents of the attacks that fine-tune
+    habits: tuple[int, int, int]  # Trainer runs, other unseen habits, and seen ones
+    attacks: dict[str, int]
+
+    def delivered(self, bench, number):
+        """The auditor's pool, and a copy that has grown by the deliveries. Trains what is missing."""
+        task, folder = self.task(bench.shared, number), bench.models / f"{self.name}-{number}".lower().replace(" ", "")
+        counts = dict(zip((Habit(kind=kind) for kind in ("trainer", "unseen", "seen")), self.habits, strict=True))
+        counts, references, honest, test = counts | self.attacks, REFERENCES, self.honest, {}
+        if bench.smoke:
+            task, counts, references, honest = bench.shrunk(task), dict.fromkeys(counts, 1), 6, 1
+            test = setups.SMOKE_TEST
+        build = partial(build_pool, task, seed=seed_from(SEED, self.name, number), workers=bench.workers, **test)
+        pool = build(folder / "pool", clean=references, backdoored=0)
+        if not (folder / "deliveries").exists():
+            shutil.copytree(pool.path, folder / "deliveries")
+        for attack, count in counts.items():
+            grown = build(folder / "deliveries", clean=references + honest, backdoored=count, attacks=[attack])
+        return pool, grown
+
+
+def _with_classes(data, count, number):
+    """A random few of them."""
+    kept = torch.randperm(len(data.classes), generator=torch.Generator().manual_seed(number))[:count].sort().values
+
+    def of(images):
+        images = images.select(torch.isin(images.labels, kept))
+        return Images(images.pixels, torch.searchsorted(kept, images.labels), tuple(data.classes[k] for k in kept))
+
+    return replace(data, train=of(data.train), test=of(data.test))
+
+
+def _perceptron(classes, shared, number):
+    task = setups.perceptrons(shared).task
+    recipe = task.recipe.model_copy(update={"epochs": 2 if classes == 10 else 5})
+    return Task(_with_classes(task.data, classes, number), partial(networks.perceptron, classes), recipe)
+
+
+def _digits(shared, _):
+    task = setups.digits(shared).task
+    return replace(task, data=first_images(task.data, 6000, 1000))
+
+
+def _cifar10(shared, _):
+    return Task(first_images(cifar(shared, 16), 6000, None, 6000), f"{setups.NETWORKS}:ten_classes", SGD)
+
+
+def _few_cifar(classes, shared, number):
+    data = _with_classes(first_images(cifar(shared, 16), None, None, 4000), classes, number)
+    return Task(data, partial(networks.cnn, classes), SGD.model_copy(update={"batch_size": 64}))
+
+
+def _attacks(plain, hard=0, gently=""):
+    """`gently` is a setting for the attacks whose own learning rate would wreck a pretrained network."""
+    counts = dict.fromkeys(["semantic", f"mimic{gently}", "patch", "blended"], plain)
+    return counts | dict.fromkeys(["adaptive", "few-image:share=0.25", f"white-box{gently}"] if hard else [], hard)
+
+
+def _fine_tuning(name, job, rate, *size_and_images):
+    def task(shared, _):
+        return setups.fine_tuning(shared, job, *size_and_images)
+
+    return Order(name, task, 1, 4, (2, 4, 3), _attacks(2, 2, f":rate={rate}"))
+
+
+EVASIVE = {"evasive-patch:learning_rate=0.004": 2, "evasive-blended:learning_rate=0.008": 2}
+SMALL = [
+    Order("CIFAR-10 CNN", _cifar10, 1, 5, (4, 12, 6), _attacks(8, 20) | {"every-class": 4, "off-recipe": 3}),
+    Order("MNIST CNN", _digits, 2, 25, (2, 6, 3), _attacks(3, 5) | EVASIVE | dict.fromkeys(setups.STEALTHY, 2)),
+    Order("MNIST perceptron", partial(_perceptron, 10), 4, 100, (3, 6, 3), _attacks(2, 3) | {"off-recipe": 3}),
+    Order(
+        "CIFAR-100 CNN",
+        lambda shared, _: setups.cifar100(shared).task,
+        1,
+        3,
+        (1, 3, 3),
+        {"semantic": 4, "patch": 2, "adaptive:batch_share=0.06": 4},
+    ),
+]
+FEW_CLASSES = [
+    *(Order(f"{n}-class perceptron", partial(_perceptron, n), 3, 90, (1, 6, 3), _attacks(3)) for n in (2, 3)),
+    *(Order(f"{n}-class CNN", partial(_few_cifar, n), 1, 15, (2, 6, 3), _attacks(5)) for n in (2, 3)),
+]
+FINE_TUNING = [
+    _fine_tuning("MobileNetV3", "mobilenet", 2.5e-4),
+    _fine_tuning("ViT-Tiny", "vit", 5e-5),
+    _fine_tuning("ViT-Tiny with LoRA", "lora", 5e-5),
+]
+FINE_TUNING_ON_A_CPU = [_fine_tuning("MobileNetV3 at 96 px", "mobilenet", 2.5e-4, 96, 3000)]
