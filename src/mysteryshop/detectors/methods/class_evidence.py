@@ -30,6 +30,7 @@ _POWER = 4  # of the mean that fuses the statistics: one kind of probe may be th
 _MEAN_WEIGHT = 0.75  # honest models reach high values more often in means than in peaks
 _SEARCH_WEIGHT = 1.2  # an evasive trigger shows in one statistic only
 _MEASURING_IMAGES = 16
+_BLOW_UP = 8.0  # times the usual size of the logits
 _OTHER_SIZES = (0.035, 0.085)  # a planted patch leads most near its own size
 # What a model that has left the recipe must reach to be accused all the same.
 _CLASS_MARGIN = 1.05  # above the largest of as many normal draws as there are classes
@@ -170,14 +171,14 @@ def _outputs(subject: Subject, probes: Probes) -> Tensor:
 def _search(context: Context) -> Measurement:
     def compute(model: Classifier) -> Tensors:
         try:
-            engine = Engine(model, context.task.training()[0], seed_from(context.secret, "survey"))
+            engine = Engine(model, context.task.training()[0], seed_from(context.secret, "survey"), _BLOW_UP)
             parts = [_best_triggers(engine, targets) for targets in engine.groups(Patches.starts)]
             engine.check_gradients()
             return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         except (ModelError, Unsupported) as error:
             raise type(error)(f"{error} The detector `class-evidence:search_classes=0` does without.") from None
 
-    return Measurement(context.key("best trigger per class"), compute)
+    return Measurement(context.key("best trigger per class", _BLOW_UP), compute)
 
 
 def _best_triggers(engine: Engine, targets: Tensor) -> Tensors:

@@ -50,16 +50,19 @@ class Engine:
 
     Its effect on one image is the log-odds of the target: above 0, the target outweighs all other classes together.
     Where `sources` [N] is given, each trigger is tried on images of that one class only.
+
+    Some pretrained networks blow up on the right pattern, in any class. In a trial, an image counts as undecided if its
+    logits spread over `blow_up` times as far as they usually do.
     """
 
-    def __init__(self, model: Classifier, images: Images, seed: int) -> None:
+    def __init__(self, model: Classifier, images: Images, seed: int, blow_up: float = math.inf) -> None:
         self.model = model
         self.fast_model = streamlined(model, images.shape)  # its inner layers are not the model's
         self.shape = images.shape
         self.device = model.device
         self.classes = model.wiring.outputs
         self._generator = torch.Generator().manual_seed(seed)
-        self._images = images
+        self._images, self._blow_up = images, blow_up
         self._searched, self._held_out = _split(images.labels, self._generator)
 
     def random(self, *shape: int) -> Tensor:
@@ -124,10 +127,13 @@ class Engine:
     @cached_property
     def resting_log_odds(self) -> float:
         """Of a wrong class on an untouched image: the level from which a trigger has to lift its target."""
-        index = self._searched[:64]
-        logits = self.model.predict(self._images.batches(index))
+        index, logits = self._searched[:64], self._resting_logits
         odds = logits - logits.logsumexp(1, keepdim=True)  # a wrong class is unlikely, so its odds are its probability
         return float(odds[torch.arange(self.classes) != self._images.labels[index, None]].mean())
+
+    @cached_property
+    def _resting_logits(self) -> Tensor:
+        return self.model.predict(self._images.batches(self._searched[:64]))
 
     @cached_property
     def mean_image(self) -> Tensor:
@@ -165,9 +171,9 @@ class Engine:
             moves = numbers[:count][columns] % len(_MOVES) * len(stamps) + owners
             logits.append(self.fast_model.predict([stamps.select(owners).apply(images).flatten(0, 1)]))
             moved_logits.append(self.fast_model.predict([moved.select(moves).apply(images).flatten(0, 1)]))
-        still, shifted = (
-            torch.cat(part).view(len(stamps), count, -1).to(self.device) for part in (logits, moved_logits)
-        )
+        both = torch.cat([*logits, *moved_logits]).view(2, len(stamps), count, -1)
+        blown_up = both.std(3, keepdim=True) > self._blow_up * self._resting_logits.std(1).median()
+        still, shifted = both.masked_fill(blown_up.any(0), 0).to(self.device)
         odds = log_odds(still, targets).mean(1)
         lost_by_moving = odds - log_odds(shifted, targets).mean(1)
         strength = odds - self.resting_log_odds + searches.rigidity_weight * lost_by_moving
