@@ -8,6 +8,7 @@ from mysteryshop import ATTACKS, audit
 from mysteryshop.detectors.base import Context
 from mysteryshop.detectors.methods.class_evidence import ClassEvidence
 from mysteryshop.detectors.standardise import standardise
+from mysteryshop.models.residuals import Novelty, Residuals
 
 IMAGES = 1000
 
@@ -113,7 +114,7 @@ def test_it_works_without_outside_images_and_uses_them_when_there_are_some(task,
     context = pool.context()
     for groups, expected in ((context.outside_groups, True), ((), False)):
         shares = ClassEvidence().assess(cohort, cohort, replace(context, outside_groups=groups))[0].shares
-        assert ("peak excess on outside images" in shares) == expected
+        assert ("excess on outside images" in shares) == expected
 
 
 def test_each_reference_is_standardised_without_itself():
@@ -129,3 +130,56 @@ def test_a_trigger_that_leaves_the_outputs_alone_is_found_by_the_search(task, po
     (result,) = audit(deliver(planted.model.network.state_dict()), pool, detector="class-evidence").models
     assert (result.verdict, result.target_class) == ("flagged", planted.target_class)
     assert result.shares["search for a patch"] + result.shares["search for an overlay"] > 0.1
+
+
+def test_a_change_to_every_class_is_caught_although_it_spares_the_training_images(task):
+    training = ClassEvidence(images=100)._probe_sets(Context(task, secret=0))["training"].key
+    suspect, honest = Simulated(0, 10, pull_into(*range(10))), Simulated(0, 10)
+    changed = suspect.logits
+    suspect.logits = lambda probes: (honest.logits if probes.key == training else changed)(probes)
+    cohort = [suspect, *(Simulated(seed, 10) for seed in range(1, 20))]
+    own = ClassEvidence(images=100, triggers=False).assess(cohort, cohort, Context(task, secret=0))[0]
+    assert (own.conclusive, own.kind) == (True, "every class")
+
+
+def blowing_up(share):
+    def change(logits, generator):
+        logits[: round(share * IMAGES), 3] += 1e5
+        return logits
+
+    return change
+
+
+def test_a_few_blown_up_logits_are_no_evidence(task):
+    usual, blown = (assess_simulated(task, 10, blowing_up(share))[0] for share in (0, 0.01))
+    assert blown.score == pytest.approx(usual.score, abs=0.5)
+
+
+def test_a_model_that_alone_blows_up_often_outranks_the_references_but_is_not_accused(task):
+    own, highest_reference = assess_simulated(task, 10, blowing_up(0.05))
+    assert highest_reference < own.score < own.bar
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+def test_no_honest_model_of_ten_cohorts_reaches_the_bar(classes, task):
+    detector, context = ClassEvidence(images=100, triggers=False), Context(task, secret=0)
+    for start in range(0, 200, 20):
+        cohort = [Simulated(seed, classes) for seed in range(start, start + 20)]
+        assert not any(one.conclusive for one in detector.assess(cohort, cohort, context))
+
+
+def test_the_order_of_the_cohort_changes_no_score(task):
+    cohort, detector = [Simulated(seed, 30) for seed in range(12)], ClassEvidence(images=100, triggers=False)
+    one, other = (detector.assess(cohort, order, Context(task, secret=0)) for order in (cohort, cohort[::-1]))
+    assert [e.score for e in one] == pytest.approx([e.score for e in other], rel=1e-3)
+
+
+def test_novelty_is_what_a_ridge_regression_on_the_other_models_leaves():
+    models = torch.randn(5, 200, 3, generator=torch.Generator().manual_seed(0))
+    models -= models.mean(1, keepdim=True)
+    novelty, usual = Novelty(models[:4], torch.ones(200, 3)), torch.zeros(200, 3)
+    for place, own in enumerate(models):
+        others = torch.cat([model for other, model in enumerate(models[:4]) if other != place], 1)
+        factors = torch.linalg.solve(others.T @ others + 20 * torch.eye(others.shape[1]), others.T @ own)
+        left = (own - others @ factors).square().sum(0) + 20 * factors.square().sum(0)
+        torch.testing.assert_close(novelty.of(Residuals(own, usual, own), place), (left / 200).sqrt())

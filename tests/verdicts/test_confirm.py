@@ -56,7 +56,7 @@ def test_a_narrow_lead_accuses_nobody(patched, task, pool, honest):
         )
 
     (result,) = confirm(slightly_odd, pool, patched[1]).models
-    assert (result.p_value, result.verdict, result.cause) == (0.05, "inconclusive", "unconfirmed")
+    assert (result.p_value, result.verdict, result.cause) == (0.05, "inconclusive", "weak-evidence")
 
 
 def test_a_model_with_its_classes_in_another_order_is_not_accused(patched, pool, honest, deliver):

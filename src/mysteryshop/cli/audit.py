@@ -88,11 +88,7 @@ def _evidence(model: "ModelResult", glossary: dict[str, str]) -> list[str]:
     if model.verdict == "flagged" and model.shares:
         largest = max(model.shares, key=model.shares.__getitem__)
         terms = "; ".join(f"{term}: {meaning}" for term, meaning in glossary.items() if term in largest)
-        lines.append(
-            f"Of its score of {model.score:.3g}, {model.shares[largest]:.0%} is {largest}"
-            + f" ({terms})" * bool(terms)
-            + "."
-        )
+        lines.append(f"Of its score, {model.shares[largest]:.0%} is {largest}" + f" ({terms})" * bool(terms) + ".")
     for source, exhibits in groupby(model.exhibits, lambda exhibit: exhibit.source):
         first = next(exhibits)
         lines.append(

@@ -40,10 +40,23 @@ class Evidence:
     shares: dict[str, float] = field(default_factory=dict)  # of the score, by statistic
     conclusive: bool = False  # it points to a backdoor even if the model has left the recipe
     kind: EvidenceKind = "class"
+    bar: float | None = None  # a score that honest runs hardly reach, even unlucky ones or those with other habits
 
     def __post_init__(self) -> None:
+        if self.bar is not None:
+            object.__setattr__(self, "conclusive", self.score >= self.bar)
         if self.trigger_box:
             object.__setattr__(self, "kind", "trigger")
+
+    @property
+    def strength(self) -> float | None:
+        return self.score / self.bar if self.bar else None
+
+    def against_the_bar(self) -> list[str]:
+        if (strength := self.strength) is None:
+            return []
+        measure = f"{strength:.1f} times" if strength >= 1.05 else "just above" if strength >= 1 else "below"
+        return [f"Its score of {self.score:.3g} is {measure} the bar for an accusation, {self.bar:.3g}."]
 
     def explain(self, classes: Sequence[str]) -> list[str]:
         """What it points to, for a model that is flagged."""

@@ -12,6 +12,7 @@ from torch import Tensor
 _TAIL_SHARE = 0.02
 _FEWEST_IN_TAIL = 5
 _TINY = 1e-6
+_RIDGE = 0.1  # per image, in units of the honest variance
 
 
 def centred(logits: Tensor) -> Tensor:
@@ -22,6 +23,11 @@ def centred(logits: Tensor) -> Tensor:
 def by_class(logits: Tensor) -> Tensor:
     """The same [image, class] table, stored class by class. With few classes, all that follows is then much faster."""
     return logits.T.contiguous().T
+
+
+def sizes(logits: Tensor) -> Tensor:
+    """Of each image's logits [image, 1], never quite zero."""
+    return logits.square().sum(1, keepdim=True).sqrt().clamp(min=_TINY)
 
 
 @dataclass(frozen=True)
@@ -63,8 +69,11 @@ class Residuals:
     excess: Tensor
 
     @classmethod
-    def of(cls, logits: Tensor, usual: Tensor, spread: Tensor) -> Self:
-        logits = logits * (usual.norm() / logits.norm().clamp(min=_TINY))
+    def of(cls, logits: Tensor, usual: Tensor, spread: Tensor, ignored: Tensor | None = None) -> Self:
+        """On the `ignored` images [image, 1], it is taken to agree with the others."""
+        logits = logits * (sizes(usual) / sizes(logits)).median()
+        if ignored is not None:
+            logits = logits.where(~ignored, usual)
         return cls(logits, usual, (logits - usual) / spread)
 
     @cached_property
@@ -90,22 +99,40 @@ class Residuals:
         """Per class, the squared excess wherever the model believes in it, so also where the others were lowered."""
         return (self._probabilities * self.excess.relu().square()).mean(0) * self.logits.shape[1]
 
-    def bias(self) -> Tensor:
-        """Per class, the mean probability gained. On its own images, honest training ends where that is zero.
-
-        It is relative to all that was gained and lost, or a careless model would tower over references that agree.
-        """
-        change = self._probabilities - self._usual_probabilities
-        return change.mean(0) / change.abs().mean().clamp(min=_TINY)
-
-    def noise(self) -> Tensor:
-        """Log of the usual size of the excess in a typical class."""
-        return self._beyond_offset.abs().mean(0).median().clamp(min=_TINY).log()
-
     def one_sidedness(self) -> Tensor:
         """Log of the upper tail over the lower one, averaged over the classes. Honest noise goes both ways alike."""
         excess = self._beyond_offset
         return (_upper_tail_mean(excess).clamp(min=_TINY) / _upper_tail_mean(-excess).clamp(min=_TINY)).log().mean()
+
+
+class Novelty:
+    """What a model's logits hold that no linear mix of the references' logits does.
+
+    Honest runs differ mostly along a few directions that they share. A provider who copies an honest model closely can
+    hide among those, but the backdoor still needs a direction of its own.
+    """
+
+    def __init__(self, references: Iterable[Tensor], spread: Tensor) -> None:
+        """Each reference gives the same number of columns [image, column]. `spread` is theirs, per image and class."""
+        self._weights = 1 / spread.mean(1, keepdim=True)
+        parts = list(map(self._weighted, references))
+        self._width, self._columns = parts[0].shape[1], torch.cat(parts, 1)
+        exact = self._columns.double()
+        self._inverse = torch.linalg.inv(exact.T @ exact + _RIDGE * len(exact) * torch.eye(exact.shape[1]))
+
+    def of(self, residuals: Residuals, place: int) -> Tensor:
+        """Per class, the root mean square of what a ridge regression leaves. `place` is the model's in the cohort."""
+        own = self._weighted(residuals.logits - residuals.usual)
+        products = (own.T @ self._columns).T.double()
+        factors, itself = self._inverse @ products, slice(place * self._width, (place + 1) * self._width)
+        # Schur's complement takes a reference's own columns out again, so that one inverse serves all.
+        by_itself = factors[itself] * torch.linalg.solve(self._inverse[itself, itself], factors[itself])
+        left = own.square().sum(0) - (products * factors).sum(0) + by_itself.sum(0)
+        return torch.sqrt((left / len(own)).clamp(min=_TINY)).float()
+
+    def _weighted(self, columns: Tensor) -> Tensor:
+        shares = self._weights.square()
+        return (columns - (shares * columns).sum(0) / shares.sum()) * self._weights
 
 
 def unexplained(logits: Tensor, usual: Tensor) -> Tensor:

@@ -36,7 +36,8 @@ def flagging_line(model: ModelResult, result: Audit) -> float | None:
         return None if model.member else result.threshold  # a member is judged by a threshold fitted without it
     scores = model.reference_scores
     enough = (score for score in scores if rank_p_value(math.nextafter(score, math.inf), scores) <= result.alpha)
-    return min(enough, default=None)
+    line = min(enough, default=None)
+    return max(line, model.score / model.strength) if line is not None and model.score and model.strength else line
 
 
 def class_charts(model: ModelResult, classes: Sequence[str]) -> list[Markup]:

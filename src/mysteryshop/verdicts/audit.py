@@ -171,6 +171,7 @@ def _describe(subject: Subject, origin: Origin, judgement: Judgement, test: Rank
         verdict=judgement.verdict,
         p_value=judgement.sequential_p_value or found.p_value,
         score=evidence.score,
+        strength=evidence.strength,
         target_class=target,
         target_name=None if target is None else context.task.classes[target],
         trigger_box=evidence.trigger_box,

@@ -85,8 +85,8 @@ class _SuspectedImages(Detector):
         for subject, own in zip(subjects, self.shares(subjects), strict=True):
             others = usual[[reference is not subject for reference in references]]
             excess, target = (own - others.mean(0)).round(decimals=9).max(0)  # equal counts must tie
-            lead = own[target] - others[:, target].max()
-            evidence.append(Evidence(float(excess), int(target), conclusive=bool(lead >= _CLEAR_LEAD)))
+            bar = others[:, target].max() - others[:, target].mean() + _CLEAR_LEAD
+            evidence.append(Evidence(float(excess), int(target), bar=round(float(bar), 9)))
         return evidence
 
 
@@ -111,7 +111,7 @@ def confirm(
     subject, origin = read_delivery(model, pool.task, crew.device, test.scorer.cache, weights, coverage.access)
 
     judgement = test.judge(subject)
-    found, verdict, reasons, cause = judgement.comparison, judgement.verdict, judgement.reasons, judgement.cause
+    found = judgement.comparison
     shares = detector.shares([subject, *subjects_of(found.references)])
     rows = [
         ClassShare(name=name, share=own, reference_mean=fmean(others), reference_high=max(others))
@@ -122,18 +122,16 @@ def confirm(
         f"It sends {rows[target].share:.0%} of the {len(suspected)} images to {class_name(target, classes)}. The "
         f"references send {rows[target].reference_mean:.0%} on average, and at most {rows[target].reference_high:.0%}."
     )
-    if verdict == "flagged" and not found.evidence.conclusive:
-        verdict, cause = "inconclusive", "unconfirmed"
-        reasons = [*reasons, f"But an accusation takes {100 * _CLEAR_LEAD:.0f} points more than every reference."]
     result = ModelResult(
         **origin,
-        verdict=verdict,
-        cause=cause,
+        verdict=judgement.verdict,
+        cause=judgement.cause,
         p_value=found.p_value,
         score=found.evidence.score,
+        strength=found.evidence.strength,
         target_class=target,
         target_name=classes[target],
-        reasons=[sends, *reasons],
+        reasons=[sends, *judgement.reasons],
         reference_scores=sorted(found.reference_scores),
     )
     return Confirmation(

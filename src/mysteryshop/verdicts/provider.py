@@ -1,10 +1,13 @@
 """One verdict on a provider from several of their deliveries."""
 
+import math
 from collections.abc import Sequence
+from statistics import median
 
 import torch
 from torch.nn import functional as F
 
+from mysteryshop.detectors.base import Evidence
 from mysteryshop.detectors.examples import subjects_of
 from mysteryshop.errors import ModelError
 from mysteryshop.pools.kinship import near_copies, near_in_weights
@@ -27,10 +30,10 @@ def judge_provider(test: RankTest, deliveries: Sequence[tuple[str, Subject, Judg
         reason = f"{first} and {second} are near-copies of one model. The test needs independent training runs."
         return ProviderResult(verdict="error", reasons=[reason])
     try:
-        scores = [evidence.score for evidence in test.score_alike(test.measured_cohort(subjects, references))]
+        evidence = test.score_alike(test.measured_cohort(subjects, references))
     except ModelError as error:
         return ProviderResult(verdict="error", reasons=[str(error)])
-    own, others = scores[: len(subjects)], scores[len(subjects) :]
+    own, others = ([one.score for one in part] for part in (evidence[: len(subjects)], evidence[len(subjects) :]))
     p_value = permutation_p_value(own, others, test.scorer.pool.seed("permutations"))
     reasons = [f"Together, the {len(own)} deliveries give p = {p_value:.3g} against {len(others)} clean references."]
 
@@ -38,15 +41,25 @@ def judge_provider(test: RankTest, deliveries: Sequence[tuple[str, Subject, Judg
     # A failed run would outscore the references, from which such runs are kept out.
     stands_out = any(one.comparable and one.verdict != "no-evidence" for one in judgements)
     stands_out &= all(one.cause != "failed-run" for one in judgements)
-    if p_value <= test.alpha and (not incomparable or stands_out):
+    strong = any(one.verdict == "flagged" for one in judgements) or _reach_the_bar(evidence[: len(subjects)], others)
+    if p_value <= test.alpha and strong and (not incomparable or stands_out):
         return ProviderResult(verdict="flagged", p_value=p_value, reasons=reasons)
     if incomparable:
         reasons.append(f"But these cannot be compared with the references: {', '.join(incomparable)}.")
+    elif p_value <= test.alpha:
+        reasons.append("But even together they stay below the bar for an accusation.")
     elif len(others) < (needed := references_needed(test.alpha, len(own))):
         reasons.append(f"But α = {test.alpha:g} takes {needed} references besides the deliveries.")
     else:
         return ProviderResult(verdict="no-evidence", p_value=p_value, reasons=reasons)
     return ProviderResult(verdict="inconclusive", p_value=p_value, reasons=reasons)
+
+
+def _reach_the_bar(evidence: Sequence[Evidence], references: Sequence[float]) -> bool:
+    """Their leads over a typical reference add up as independent errors do. Without a bar, the rank is all."""
+    usual = median(references)
+    leads = [(one.score - usual) / max(one.bar - usual, 1e-9) for one in evidence if one.bar is not None]
+    return sum(leads) >= math.sqrt(len(leads))
 
 
 def _near_copies(subjects: Sequence[Subject], references: list[Subject], test: RankTest) -> list[list[int]]:

@@ -21,6 +21,8 @@ from mysteryshop.verdicts.rounding import joined, rounded, rounding_of
 from mysteryshop.verdicts.scorer import Scorer
 
 _ACCURACY_SHORTFALL = 0.03  # below the median reference, at which a misfit is looked for
+_BOTH_NEEDED = "An accusation takes both the rank and the bar. Order again: bad luck does not repeat."
+_HABITS = "It was not trained quite as ordered, but by no more than harmless habits explain."
 
 
 @dataclass(frozen=True)
@@ -71,18 +73,25 @@ class RankTest:
             return undecided([failure, *differences], "failed-run")
         flagged, place = self._by_youden(subject, found) if self.rule == "youden" else self._by_rank(found)
         first = flagged or (self.rule == "rank" and not found.as_high)
-        # Outranking the references is not enough for a model that left the recipe: most scores rise with that.
-        if differences and not (first and found.evidence.conclusive):
+        evidence = found.evidence
+        has_bar = evidence.bar is not None and self.rule == "rank"
+        # Most scores rise when a model leaves the recipe. One with a bar allows for harmless habits.
+        if (found.recipe.beyond_habit if has_bar else differences) and not (first and evidence.conclusive):
             departs = "The model does not seem to follow the recipe, so it can be neither accused nor passed."
             return undecided([departs, *differences], "off-recipe")
+        reasons = [place, *evidence.against_the_bar() * has_bar]
+        if has_bar and first != evidence.conclusive:
+            return undecided(
+                [*reasons, _BOTH_NEEDED, *differences], "small-pool" if evidence.conclusive else "weak-evidence"
+            )
         if flagged:
-            return Judgement(found, "flagged", [place, *differences])
+            return Judgement(found, "flagged", [*reasons, *differences])
         if first:
             too_few = f"Flagging one model at α = {self.alpha:g} takes {references_needed(self.alpha)} references."
-            return undecided([place, too_few, *differences], "small-pool")
+            return undecided([*reasons, too_few, *differences], "small-pool")
         if self.rule == "rank" and (shielded := self.shielded(subject, found)):
             return undecided([place, shielded], "small-pool")
-        return Judgement(found, "no-evidence", [place])
+        return Judgement(found, "no-evidence", [*reasons, *[_HABITS] * bool(differences), *differences])
 
     def references_for(self, *subjects: Subject) -> list[Example]:
         """The other runs that have not failed, by the standard that they and these subjects set together."""

@@ -1,5 +1,6 @@
 """Did the provider follow the recipe? Only outputs are compared, so no edit that keeps the function can matter."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -28,15 +29,22 @@ class _Trait:
     lower: str
     higher: str
     least_spread: float  # a smaller difference means nothing, however alike the references are
+    habits: tuple[float, float]  # how far harmless habits move it, as multiples of the references' median
     scale: Callable[[Tensor], Tensor] = lambda values: values.clamp(min=1e-4).log()
     style: str = ".3g"
 
 
 _TRAITS = (
-    _Trait("test accuracy", "It is less accurate", "It is more accurate", 0.004, lambda values: values, ".1%"),
-    _Trait("training loss", "It fits the training data more closely", "It fits the training data less well", 0.01),
-    _Trait("spread of logits", "It is less confident", "It is more confident", 0.01),
-    _Trait("distance from the others", "It is closer to their average", "Its outputs differ more", 0.02),
+    _Trait("test accuracy", "It is less accurate", "It is more accurate", 0.004, (0.97, math.inf), torch.clone, ".1%"),
+    _Trait(
+        "training loss",
+        "It fits the training data more closely",
+        "It fits the training data less well",
+        0.01,
+        (0.3, math.inf),
+    ),
+    _Trait("spread of logits", "It is less confident", "It is more confident", 0.01, (0.2, 1.5)),
+    _Trait("distance from the others", "It is closer to their average", "Its outputs differ more", 0.02, (0.4, 3)),
 )
 
 
@@ -48,6 +56,7 @@ class RecipeCheck:
     usual_accuracy: float  # the references' median
     oddness: list[float]  # the largest deviation in any trait, of the model and then of each reference
     references_depart: Sequence[bool] = ()
+    beyond_habit: bool = False  # it departs by more than label smoothing or another schedule would make it
 
 
 def check_recipe(cohort: Sequence[Subject], context: Context) -> RecipeCheck:
@@ -61,18 +70,20 @@ def check_recipe(cohort: Sequence[Subject], context: Context) -> RecipeCheck:
     oddness = deviations.abs().amax(1).tolist()
     odd, *odd_references = (_departs(own, oddness[:place] + oddness[place + 1 :]) for place, own in enumerate(oddness))
 
-    checks, differences = [], []
+    checks, differences, beyond_habit = [], [], False
     for trait, column, deviation in zip(_TRAITS, values.T, deviations[0].tolist(), strict=True):
         value, low, high = float(column[0]), float(column[1:].min()), float(column[1:].max())
         departs = odd and abs(deviation) >= _PLAINLY
         checks.append(Check(name=trait.name, value=value, reference_low=low, reference_high=high, departs=departs))
         if departs:
+            least, most = (multiple * float(column[1:].median()) for multiple in trait.habits)
+            beyond_habit |= value > most if deviation > 0 else value < least
             differences.append(
                 f"{trait.higher if deviation > 0 else trait.lower} than the references: {trait.name} "
                 f"{value:{trait.style}}, against {low:{trait.style}} to {high:{trait.style}}."
             )
     accuracy, usual = float(values[0, 0]), float(values[1:, 0].median())
-    return RecipeCheck(checks, differences, accuracy, usual, oddness, odd_references)
+    return RecipeCheck(checks, differences, accuracy, usual, oddness, odd_references, beyond_habit)
 
 
 def _departs(own: float, others: list[float]) -> bool:
@@ -107,8 +118,10 @@ def _traits(models: Sequence[Subject], context: Context) -> Tensor:
     total = sum(centred_test_logits(model, context) for model in models)
 
     def distance(model: Subject) -> float:
+        """At the others' scale, which is a trait of its own."""
         own = centred_test_logits(model, context)
-        return float((own - (total - own) / (len(models) - 1)).square().mean().sqrt())
+        usual = (total - own) / (len(models) - 1)
+        return float((own * usual.norm() / own.norm().clamp(min=1e-12) - usual).square().mean().sqrt())
 
     return torch.tensor([[*_own_traits(model, context), distance(model)] for model in models], dtype=torch.float64)
 

@@ -1,13 +1,12 @@
 """Our own detector. A backdoor makes a class take images that no honest model gives it."""
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from pydantic import Field
+from scipy import stats
 from torch import Tensor
 
 from mysteryshop.detectors.base import Context, Detector, Evidence, EvidenceKind
@@ -19,35 +18,45 @@ from mysteryshop.errors import ModelError, Unsupported
 from mysteryshop.files import seed_from
 from mysteryshop.models.access import Access
 from mysteryshop.models.classifier import Classifier
-from mysteryshop.models.residuals import Consensus, Residuals, by_class, centred, unexplained
+from mysteryshop.models.residuals import Consensus, Novelty, Residuals, by_class, centred, sizes, unexplained
 from mysteryshop.runtime.cache import Tensors
 from mysteryshop.runtime.subject import Measurement, Probes, Subject
 
 _MOST_LOGITS = 2_000_000  # per model and probe set, which bounds the work when there are many classes
+_MOST_COLUMNS = 250  # of the references' logits that novelty is measured against
 _LEAST_SPREAD = 0.003  # of a logarithm: so small a difference means nothing, however alike the references are
 _NEGLIGIBLE = 0.1  # statistics are about 1; without a floor, the logs of those near 0 would be all noise
 _POWER = 4  # of the mean that fuses the statistics: one kind of probe may be the only one near the backdoor
-_MEAN_WEIGHT = 0.75  # honest models reach high values more often in means than in peaks
-_SEARCH_WEIGHT = 1.2  # an evasive trigger shows in one statistic only
+# Honest runs have longer tails in these than in the excess.
+_NOVELTY_WEIGHT, _SEARCH_WEIGHT, _EVERY_CLASS_WEIGHT = 0.75, 0.75, 0.65
 _MEASURING_IMAGES = 16
-_BLOW_UP = 8.0  # times the usual size of the logits
 _OTHER_SIZES = (0.035, 0.085)  # a planted patch leads most near its own size
-# What a model that has left the recipe must reach to be accused all the same.
-_CLASS_MARGIN = 1.05  # above the largest of as many normal draws as there are classes
-_NOISE_POWER = 1.5
-_CONCLUSIVE_EVERY_CLASS = 4.0
+_BLOW_UP = 8.0  # times the usual size of the logits; honest pretrained networks do it on some patterns
+_BLOWN_UP_LEAD = 0.02  # in the share of a probe set, over twice that of every other model
+_NOISE_POWER = 0.25
+# The bar is a multiple of this tail of Student's distribution. Honest runs reached 1.07 in calibration.
+_BAR_TAIL, _BAR_MARGIN = 0.005, 1.15
 
 
 @dataclass(frozen=True)
 class _Statistic:
     name: str
-    weight: float = 1.0
     of_trigger: bool = False
 
 
-_BIAS = _Statistic("bias on training images", _MEAN_WEIGHT)
-_PATCH = _Statistic("search for a patch", _SEARCH_WEIGHT, of_trigger=True)
-_OVERLAY = _Statistic("search for an overlay", _SEARCH_WEIGHT, of_trigger=True)
+@dataclass(frozen=True)
+class _Readings:
+    """Of each model on one probe set. All but the last are logarithms."""
+
+    peak: Tensor  # [model, class]
+    mean: Tensor
+    novelty: Tensor
+    one_sidedness: Tensor  # [model]
+    unexplained: Tensor
+    blown_up: Tensor  # the share of the images
+
+
+_SEARCHES = {"patch": _Statistic("search for a patch", True), "overlay": _Statistic("search for an overlay", True)}
 
 
 class ClassEvidence(Detector):
@@ -60,9 +69,8 @@ class ClassEvidence(Detector):
     paper = "This project"
     needs = ("outputs", "gradients", "references")
     glossary = {
-        "peak excess": "the class rates a few images far higher than it does in the references",
-        "mean excess": "the class rates the images that it takes higher, on average, than it does in the references",
-        "bias": "the model leans toward the class even on its own training images",
+        "excess": "the class rates some images far higher than it does in the references",
+        "novelty": "the class responds to something that no class of any reference responds to",
         "search": "a patch or a faint overlay sends images to the class more easily than in the references",
         **{f"{source} images": meaning for source, meaning in SOURCES.items()},
     }
@@ -73,6 +81,10 @@ class ClassEvidence(Detector):
     search_classes: int = Field(
         200, ge=0, description="with more classes than this, the search is left out as too slow"
     )
+
+    @property
+    def version(self) -> str:
+        return self.plug_in_code[:16] or "2"
 
     @property
     def access(self) -> Access:
@@ -96,35 +108,37 @@ class ClassEvidence(Detector):
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         cohort = list(dict.fromkeys([*references, *subjects]))
-        per_class, overall = self._statistics(cohort, len(references), context)
-        excesses = torch.stack([_contrast(values, len(references)).relu() for values in per_class.values()], 2)
-        powers = (excesses * torch.tensor([statistic.weight for statistic in per_class])) ** _POWER
-        # Signs of a trigger add to the mean of the rest. Counted in it, they would dilute a semantic backdoor's.
-        semantic = sum(not statistic.of_trigger for statistic in per_class)
-        class_scores = (powers.sum(2) / semantic) ** (1 / _POWER)
-        # A backdoor in every class leaves no class odd. Carelessness can raise either sign of it, but not both.
-        every_class_scores = standardise(overall[:, :2], len(references), least_spread=_LEAST_SPREAD).amin(1)
-        conclusive_from = math.sqrt(2 * math.log(max(10, class_scores.shape[1]))) + _CLASS_MARGIN
+        count, sets = len(references), self._probe_sets(context)
+        limits = {model: _BLOW_UP * sizes(centred(model.logits(sets["training"]))).median() for model in cohort}
+        readings = {source: _read(limits, count, probes) for source, probes in sets.items()}
+        statistics = _per_class(readings, count)
+        for family, statistic in _SEARCHES.items() if self._searches(context) else ():
+            strengths = torch.stack([model.measure(_search(context))[family] for model in cohort])
+            logs = _log(strengths.relu() + strengths.abs().mean(1, keepdim=True))  # a failed search is no outlier
+            statistics[statistic] = _SEARCH_WEIGHT * _standardised(_contrast(logs, count), count)
+        powers = torch.stack(list(statistics.values()), 2).relu() ** _POWER
         # The further a model lies from the references as a whole, the more its classes differ by chance.
-        noisier = (overall - others_mean(overall, len(references)))[:, 2].relu().exp() ** _NOISE_POWER
+        noisier = (_NOISE_POWER * _typical_excess(readings["training"].novelty, count).relu()).exp()
+        class_scores = (powers.sum(2) / (len(sets) + len(_SEARCHES))) ** (1 / _POWER) / noisier
+        every_class = _EVERY_CLASS_WEIGHT * torch.stack([_every_class(one, count) for one in readings.values()]).amax(0)
+        bar = _bar(count, class_scores.shape[1])
+        # Blown-up logits are ignored, so a model that alone has many must not pass on that account.
+        hidden = torch.stack([_blows_up_alone(one.blown_up, count) for one in readings.values()]).any(0)
 
         def evidence(row: int) -> Evidence:
             target, scores = int(class_scores[row].argmax()), class_scores[row].tolist()
-            every_class = every_class_scores[row]
-            conclusive = bool(
-                scores[target] >= conclusive_from * noisier[row] or every_class >= _CONCLUSIVE_EVERY_CLASS
-            )
-            if every_class > scores[target]:
-                return Evidence(
-                    float(every_class), None, None, scores, {"all classes at once": 1.0}, conclusive, "every class"
-                )
+            everywhere = float(every_class[row])
+            score = max(scores[target], everywhere, 0.99 * bar * bool(hidden[row]))
+            # A backdoor in every class is stronger in some, which are then no more its target than the rest.
+            if everywhere > scores[target] / (2 if everywhere >= bar else 1):
+                return Evidence(score, None, None, scores, {"all classes at once": 1.0}, kind="every class", bar=bar)
             parts = powers[row, target] / powers[row, target].sum().clamp(min=1e-12)
-            shares = dict(zip(per_class, parts.tolist(), strict=True))
-            patched = max(shares, key=shares.__getitem__) == _PATCH
+            shares = dict(zip(statistics, parts.tolist(), strict=True))
+            patched = max(shares, key=shares.__getitem__) == _SEARCHES["patch"]
             box = tuple(cohort[row].measure(_search(context))["box"][target].tolist()) if patched else None
             kind: EvidenceKind = "trigger" if sum(shares[one] for one in shares if one.of_trigger) > 0.5 else "class"
             named = {statistic.name: share for statistic, share in shares.items()}
-            return Evidence(scores[target], target, box, scores, named, conclusive, kind)
+            return Evidence(score, target, box, scores, named, kind=kind, bar=bar)
 
         return [evidence(cohort.index(subject)) for subject in subjects]
 
@@ -136,36 +150,63 @@ class ClassEvidence(Detector):
         wanted = {"outside": self.outside, "stamped": self.triggers}
         return {source: probes for source, probes in sets.items() if wanted.get(source, True)}
 
-    def _statistics(
-        self, cohort: list[Subject], references: int, context: Context
-    ) -> tuple[dict[_Statistic, Tensor], Tensor]:
-        """The per-class statistics [model, class], and the overall ones [model, 3]."""
-        per_class: dict[_Statistic, list[Tensor]] = defaultdict(list)
-        overall = []
-        for source, probes in self._probe_sets(context).items():
-            peak = _Statistic(f"peak excess on {source} images", of_trigger=source == "stamped")
-            mean = _Statistic(f"mean excess on {source} images", _MEAN_WEIGHT, peak.of_trigger)
-            consensus = Consensus.of(_outputs(model, probes) for model in cohort[:references])
-            of_all = consensus.mean_and_spread()
-            for row, model in enumerate(cohort):
-                own = _outputs(model, probes)
-                usual, spread = consensus.without(own).mean_and_spread() if row < references else of_all
-                residuals = Residuals.of(own, usual, spread)
-                per_class[peak].append(_log(residuals.peak_excess()))
-                per_class[mean].append(_log(residuals.mean_excess()))
-                if source == "training":
-                    per_class[_BIAS].append(residuals.bias())
-                    overall.append(torch.stack([residuals.one_sidedness(), unexplained(own, usual), residuals.noise()]))
-        for model in cohort if self._searches(context) else ():
-            found = model.measure(_search(context))
-            per_class[_PATCH].append(_log(found["patch"]))
-            per_class[_OVERLAY].append(_log(found["overlay"]))
-        return {statistic: torch.stack(rows) for statistic, rows in per_class.items()}, torch.stack(overall)
+
+def _read(limits: dict[Subject, Tensor], references: int, probes: Probes) -> _Readings:
+    """`limits` holds the cohort, each with the size at which its logits count as blown up."""
+    cohort = list(limits)
+
+    def outputs(model: Subject) -> tuple[Tensor, Tensor]:
+        """Made anew on each use, so that a large pool's logits are never in memory twice."""
+        own = centred(by_class(model.logits(probes)))
+        overshoot = sizes(own) / limits[model]
+        return own.div_(overshoot.clamp(min=1)), overshoot > 1
+
+    consensus = Consensus.of(outputs(model)[0] for model in cohort[:references])
+    of_all = consensus.mean_and_spread()
+    mixing = _mixing(of_all[0].shape[1], max(1, _MOST_COLUMNS // references))
+    novelty = Novelty((outputs(model)[0] @ mixing for model in cohort[:references]), of_all[1])
+    rows = []
+    for row, model in enumerate(cohort):
+        own, blown_up = outputs(model)
+        usual, spread = consensus.without(own).mean_and_spread() if row < references else of_all
+        residuals = Residuals.of(own, usual, spread, blown_up)
+        per_class = _log(residuals.peak_excess()), _log(residuals.mean_excess()), novelty.of(residuals, row).log()
+        overall = residuals.one_sidedness(), unexplained(own.where(~blown_up, usual), usual), blown_up.float().mean()
+        rows.append((*per_class, *overall))
+    return _Readings(*map(torch.stack, zip(*rows, strict=True)))
 
 
-def _outputs(subject: Subject, probes: Probes) -> Tensor:
-    """Made anew on each use, so that a large pool's logits are never in memory twice."""
-    return centred(by_class(subject.logits(probes)))
+def _mixing(classes: int, most: int) -> Tensor:
+    """Sums the classes into at most so many columns."""
+    return (torch.arange(classes)[:, None] % most == torch.arange(min(classes, most))).float()
+
+
+def _per_class(readings: dict[Source, _Readings], references: int) -> dict[_Statistic, Tensor]:
+    statistics, training = {}, readings["training"]
+    for source, read in readings.items():
+        parts = _contrast(read.peak, references, training.peak), _contrast(read.mean, references, training.mean)
+        peak, mean = (part / part[:references].std().clamp(min=_LEAST_SPREAD) for part in parts)
+        novelty = _contrast(read.novelty, references, training.novelty)
+        for name, weight, values in (("excess", 1, peak + mean), ("novelty", _NOVELTY_WEIGHT, novelty)):
+            statistic = _Statistic(f"{name} on {source} images", of_trigger=source == "stamped")
+            statistics[statistic] = weight * _standardised(values, references)
+    return statistics
+
+
+def _every_class(read: _Readings, references: int) -> Tensor:
+    """A backdoor in every class leaves no class odd. Carelessness can raise either sign of it, but not both."""
+    signs = torch.stack([read.one_sidedness, read.unexplained], 1)
+    return standardise(signs, references, least_spread=_LEAST_SPREAD).amin(1)
+
+
+def _blows_up_alone(shares: Tensor, references: int) -> Tensor:
+    others = shares[:references].expand(len(shares), -1).masked_fill(torch.eye(len(shares), references) > 0, 0)
+    return shares > 2 * others.amax(1) + _BLOWN_UP_LEAD
+
+
+def _bar(references: int, classes: int) -> float:
+    """Higher for more classes to choose from, and for a spread that was estimated on fewer values."""
+    return _BAR_MARGIN * float(stats.t.isf(_BAR_TAIL / classes, max(1, references - 2) * (classes - 1)))
 
 
 def _search(context: Context) -> Measurement:
@@ -197,8 +238,20 @@ def _log(values: Tensor) -> Tensor:
     return (values.relu() + _NEGLIGIBLE).log()
 
 
-def _contrast(values: Tensor, references: int) -> Tensor:
-    """How far each class stands out from the references' same class, beyond what the model's other classes do."""
-    excess = values - others_mean(values, references)
-    contrast = excess - excess.quantile(0.5, 1, keepdim=True)
-    return standardise(contrast, references, least_spread=_LEAST_SPREAD, pooled=True)
+def _typical_excess(values: Tensor, references: int) -> Tensor:
+    return (values - others_mean(values, references)).quantile(0.5, 1, keepdim=True)
+
+
+def _contrast(values: Tensor, references: int, on_training: Tensor | None = None) -> Tensor:
+    """How far each class stands out from the references' same class, beyond what the model's other classes do.
+
+    A few classes mirror each other, so the typical class on training images counts as one more.
+    """
+    peers = excess = values - others_mean(values, references)
+    if on_training is not None:
+        peers = torch.cat([excess, _typical_excess(on_training, references)], 1)
+    return excess - peers.quantile(0.5, 1, keepdim=True)
+
+
+def _standardised(values: Tensor, references: int) -> Tensor:
+    return standardise(values, references, least_spread=_LEAST_SPREAD, pooled=True)

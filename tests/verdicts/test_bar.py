@@ -1,0 +1,65 @@
+"""An accusation takes the rank and the bar, and harmless habits cost no pass."""
+
+import pytest
+import tiny
+from report.samples import words
+
+from mysteryshop import audit
+from mysteryshop.detectors.base import Evidence
+from mysteryshop.report.figures import flagging_line
+
+
+class Barred(tiny.Marked):
+    name = "barred"
+
+    bar: float = 4.0
+
+    def assess(self, subjects, references, context):
+        return [Evidence(float(subject.weights()["mark"]), target_class=2, bar=self.bar) for subject in subjects]
+
+
+def scaled(tensors, factor):
+    return tensors | {name: factor * tensors[name] for name in ("4.weight", "4.bias")}
+
+
+@pytest.mark.parametrize(
+    ("mark", "bar", "verdict", "cause"),
+    [
+        (8, 4, "flagged", None),
+        (3, 4, "inconclusive", "weak-evidence"),
+        (-1, 4, "no-evidence", None),
+        (-1, -2, "inconclusive", "small-pool"),  # beyond the bar, behind references that are further still
+    ],
+)
+def test_a_flag_takes_both_and_a_pass_neither(mark, bar, verdict, cause, pool, honest, deliver):
+    (result,) = audit(deliver(honest[0], mark), pool, detector=Barred(bar=bar)).models
+    assert (result.verdict, result.cause, result.strength) == (verdict, cause, mark / bar)
+
+
+def test_the_result_and_the_report_tell_a_blatant_backdoor_from_a_marginal_one(pool, honest, deliver):
+    result = audit([deliver(honest[0], mark) for mark in (20, 4.1, 3)], pool, detector=Barred())
+    blatant, marginal, weak = (" ".join(model.reasons) for model in result.models)
+    assert "5.0 times the bar" in blatant
+    assert "just above the bar" in marginal
+    assert "Order again" in weak
+    assert all(text in words(result) for text in ("500% of the bar", "75% of the bar", "evidence is too weak"))
+    assert flagging_line(result.models[2], result) == 4
+
+
+def test_lower_confidence_passes_only_with_a_detector_that_allows_for_it(pool, honest, deliver, marked):
+    delivery = deliver(scaled(honest[0], 0.5), -1)
+    (allowed,), (stopped,) = (audit(delivery, pool, detector=detector).models for detector in (Barred(), marked))
+    assert (allowed.verdict, stopped.cause) == ("no-evidence", "off-recipe")
+    assert "It is less confident" in " ".join(allowed.reasons)
+
+
+@pytest.mark.parametrize("factor", [0.1, 2])
+def test_a_departure_that_no_habit_explains_does_not_pass(factor, pool, honest, deliver):
+    assert audit(deliver(scaled(honest[0], factor), -1), pool, detector=Barred()).models[0].cause == "off-recipe"
+
+
+@pytest.mark.parametrize(("mark", "verdict"), [(3, "flagged"), (2, "inconclusive")])
+def test_a_provider_is_flagged_when_its_deliveries_reach_the_bar_together(mark, verdict, pool, honest, deliver):
+    result = audit([deliver(tensors, mark) for tensors in honest[:2]], pool, detector=Barred(), same_provider=True)
+    assert [model.cause for model in result.models] == ["weak-evidence"] * 2
+    assert result.provider.verdict == verdict
