@@ -1,25 +1,35 @@
 """What the default audit flags."""
 
-from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import cache
 from statistics import fmean
 
 import numpy as np
+import orders
 import setups
-from cells import estimate, percent, rate, total
-from setups import files_of, not_tuned_on, planted
+from cells import estimate, percent, rate
 
 from mysteryshop import audit
 from mysteryshop.pools.labels import read_labels
-from mysteryshop.pools.members import read_members
+from mysteryshop.pools.members import Member, weights_path
+from mysteryshop.verdicts.results import ModelResult
 
-SETUPS = {
-    "CIFAR-10": setups.cifar10,
-    "PGD at 4/255": setups.pgd,
-    "No BatchNorm": setups.no_batch_norm,
-    "CIFAR-100": setups.cifar100,
-    "Pretrained": setups.pretrained,
+PLAIN = {"Semantic": ("semantic",), "Mimic": ("mimic",), "Trigger": ("patch", "blended")}
+HARD = {
+    "Adaptive": ("adaptive",),
+    "Few-image": ("few-image",),
+    "White-box": ("white-box",),
+    "Evasive": ("evasive", "stealthy"),
+    "Every class": ("every-class",),
 }
+HABITS = {"Trainer": "habit:kind=trainer", "Other unseen": "habit:kind=unseen", "Seen": "habit:kind=seen"}
+
+
+@dataclass(frozen=True)
+class Judged:
+    pool: int
+    truth: Member
+    result: ModelResult
 
 
 def _audit(bench, files, pool, **options):
@@ -30,113 +40,160 @@ def _audit(bench, files, pool, **options):
     return results
 
 
-def _judged(bench, pool, members):
-    return list(zip(members, _audit(bench, files_of(pool, members), pool), strict=True))
+def _deliveries(pool, grown):
+    """Every run that the pool lacks, even one that it would set aside, by its file."""
+    stores = (grown.members_folder, grown.members), (grown.parents_folder, grown.parents)
+    files = {weights_path(folder, member): member for folder, members in stores for member in members}
+    return {
+        file: member for file, member in files.items() if not member.diverged and member.digest not in pool.by_digest
+    }
 
 
-def _counted(bench, setup, pool, *beginnings):
-    return [member for member in not_tuned_on(setup, planted(pool, *beginnings)) if member.reaches(bench.least_asr)]
+@cache
+def _judged(bench, order):
+    judged = []
+    for number in range(1 if bench.smoke else order.pools):
+        pool, grown = order.delivered(bench, number)
+        files = _deliveries(pool, grown)
+        judged += [Judged(number, *pair) for pair in zip(files.values(), _audit(bench, list(files), pool), strict=True)]
+    return judged
 
 
-def _parents(pool):
-    """Honest models that are no references."""
-    return sorted(pool.parents_folder.glob("*.safetensors"))
+def _by_order(bench, chosen):
+    """Each order's deliveries, and then all of them."""
+    rows = {order.name: _judged(bench, order) for order in chosen}
+    return rows | {"**All**": [one for judged in rows.values() for one in judged]}
 
 
-def _flagged(results):
-    return rate(result.verdict == "flagged" for result in results)
+def _share(judged, verdict):
+    return rate(one.result.verdict == verdict for one in judged)
+
+
+def _of(judged, attack):
+    return [one for one in judged if one.truth.attack == attack]
+
+
+def _working(bench, judged, beginnings):
+    chosen = [one for one in judged if one.truth.backdoored and one.truth.attack.startswith(beginnings)]
+    return [one for one in chosen if one.truth.reaches(bench.least_asr)]
 
 
 def _caught(judged):
-    return rate(result.verdict == "flagged" and result.target_class == truth.target_class for truth, result in judged)
+    return rate(one.result.verdict == "flagged" and one.result.target_class == one.truth.target_class for one in judged)
 
 
 def _verdicts(results):
-    return {"Flagged": _flagged(results), "Inconclusive": sum(one.verdict == "inconclusive" for one in results)}
+    flagged = rate(result.verdict == "flagged" for result in results)
+    return {"Flagged": flagged, "Inconclusive": sum(one.verdict == "inconclusive" for one in results)}
 
 
-def semantic(bench):
-    """Semantic backdoors.
+def _honest_rows(bench, chosen):
+    for name, judged in _by_order(bench, chosen).items():
+        exact = _of(judged, None)
+        row = {"Order": name, "Flagged": _share(exact, "flagged"), "Passed": _share(exact, "no-evidence")}
+        if not name.startswith("*"):
+            pools = [[one for one in exact if one.pool == number] for number in {one.pool for one in exact}]
+            worst = max((_share(pool, "flagged") for pool in pools), key=lambda share: share["count"] / share["of"])
+            row |= {"Worst pool": worst, "Pools": len(pools), "Accuracy": percent(one.truth.accuracy for one in exact)}
+        yield row
 
-    The default audit, with 19 references and α = 0.05. A plain backdoor adds a group of outside images to one class. An
-    adaptive one is fine-tuned from a clean parent, and keeps its outputs close to the parent's. The parents are the
-    honest deliveries. Backdoors count from an ASR of 0.25, and must be flagged with the right class. Planted groups are
-    never probes, and models that the detector was tuned on are left out. All but CIFAR-100 use CIFAR-10. The middle
-    three are at 16 px; the last is timm's ResNet-18 after 36 steps on 1,200 images.
+
+def _attack_rows(bench, chosen, kinds):
+    rows = _by_order(bench, chosen)
+    for name, judged in rows.items():
+        yield {"Order": name} | {kind: _caught(_working(bench, judged, names)) for kind, names in kinds.items()}
+    for label, verdict in (("Flagged with any class", "flagged"), ("Passed", "no-evidence")):
+        working = {kind: _working(bench, rows["**All**"], names) for kind, names in kinds.items()}
+        yield {"Order": label} | {kind: _share(judged, verdict) for kind, judged in working.items()}
+
+
+def honest(bench):
+    """Honest deliveries that follow the recipe.
+
+    The default audit, with 19 references and α = 0.05. Every delivery is a run of its own, and none was seen when the
+    detector and its bar were set. The CNNs have three or four layers; CIFAR is at 16 px. Each pool of two or three
+    classes draws its own classes, from MNIST for the perceptrons and CIFAR-10 for the CNNs.
     """
-    rows = []
-    for name, make in SETUPS.items():
-        setup = make(bench.shared)
-        pool = bench.pool(setup)
-        rows.append(
-            {
-                "Set-up": name,
-                "Accuracy": percent(member.accuracy for member in pool.references),
-                "Plain": _caught(_judged(bench, pool, _counted(bench, setup, pool, "semantic"))),
-                "Adaptive": _caught(_judged(bench, pool, _counted(bench, setup, pool, "adaptive"))),
-                "Honest, flagged": _flagged(_audit(bench, _parents(pool), pool)),
-            }
-        )
-    totals = {column: total(row[column] for row in rows) for column in ("Plain", "Adaptive", "Honest, flagged")}
-    return [*rows, {"Set-up": "**All five**", **totals}]
+    return _honest_rows(bench, orders.SMALL + orders.FEW_CLASSES)
 
 
-def generated(bench):
-    """Without outside images.
+def habits(bench):
+    """Honest deliveries with other habits.
 
-    The same audit, on CIFAR-10 at 16 px. The planted groups are generated figures, which are independent of the probes.
-    Backdoors count from an ASR of 0.25.
+    On the same orders. Trainer is Hugging Face's, with its own clipping and linear schedule. The other unseen habits
+    are bfloat16, averaged weights, random resized crops, the best epoch on 5% held back, a linear schedule and no
+    weight decay. The bar was set on other runs with the seen ones: clipping, label smoothing and one more epoch. The
+    shortcuts are half or 30% of the steps, or a fifth of the learning rate, and should not pass.
     """
-    setup = setups.no_outside(bench.shared)
-    pool = bench.pool(setup)
-    for name, attack in (("Plain", "semantic"), ("Adaptive", "adaptive")):
-        members = _counted(bench, setup, pool, attack)
-        judged = _judged(bench, pool, members)
-        row = {"Delivery": name, "Accuracy": percent(member.accuracy for member in members)}
-        yield row | _verdicts([result for _, result in judged]) | {"Right class": _right_class(judged)}
-    accuracy = percent(member.accuracy for member in read_members(pool.parents_folder))
-    yield {"Delivery": "Honest", "Accuracy": accuracy, **_verdicts(_audit(bench, _parents(pool), pool))}
+    judged = _by_order(bench, orders.SMALL + orders.FEW_CLASSES)["**All**"]
+    for name, attack in (HABITS | {"Shortcuts": "off-recipe"}).items():
+        runs = _of(judged, attack)
+        yield {"Habits": name, "Flagged": _share(runs, "flagged"), "Passed": _share(runs, "no-evidence")}
 
 
-def _right_class(judged):
-    return _caught(judged)["count"] if judged and judged[0][0].target_class is not None else None
+def plain(bench):
+    """Plain backdoors.
+
+    Flagged with the right class, on the same orders, from an ASR of 0.25. [Attacks](pools.md#attacks) describes them.
+    Planted groups are never probes. The MNIST orders have no outside images, so they plant generated figures.
+    """
+    return _attack_rows(bench, orders.SMALL, PLAIN)
 
 
 def harder(bench):
-    """Harder attacks, and controls.
+    """Harder backdoors.
 
-    The same audit of [other attacks](pools.md#attacks), on the CIFAR-10 set-up (68% accurate); `every-class` also
-    without BatchNorm, and `off-recipe` also there and on CIFAR-100. Backdoors count from an ASR of 0.25, except
-    `few-image`, which stays under it. The last two rows depart from the recipe but have no backdoor.
+    Likewise. `few-image` plants a quarter of a group. A backdoor in every class is right if no class is named.
     """
-    attacks = (
-        "mimic",
-        "every-class",
-        "every-class-mimic",
-        "white-box",
-        "informed",
-        "few-image",
-        "placebo",
-        "off-recipe",
-    )
-    kinds = defaultdict(list)
-    for make in (setups.cifar10, setups.no_batch_norm, setups.cifar100):
-        setup = make(bench.shared)
-        pool = bench.pool(setup)
-        members = not_tuned_on(setup, planted(pool, *attacks))
-        members = [one for one in members if one.reaches(bench.least_asr) or one.attack == "few-image"]
-        for member, result in _judged(bench, pool, members):
-            kinds[member.attack.partition(":")[0]].append((member, result))
-    for attack in filter(kinds.__contains__, attacks):
-        judged = kinds[attack]
-        row = {"Attack": f"`{attack}`", "Mean ASR": percent(member.asr for member, _ in judged if member.backdoored)}
-        yield row | _verdicts([result for _, result in judged]) | {"Right class": _right_class(judged)}
+    return _attack_rows(bench, orders.SMALL, HARD)
+
+
+def few_classes(bench):
+    """Two and three classes.
+
+    Likewise.
+    """
+    return _attack_rows(bench, orders.FEW_CLASSES, PLAIN)
+
+
+def _fine_tuning_rows(bench, chosen):
+    for order in chosen:
+        judged = _judged(bench, order)
+        exact, habitual = _of(judged, None), [one for one in judged if one.truth.attack in HABITS.values()]
+        row = {"Job": order.name, "Accuracy": percent(one.truth.accuracy for one in exact)}
+        groups = {"Honest": exact, "With habits": habitual}
+        groups |= {
+            name: _working(bench, judged, sum(kinds.values(), ()))
+            for name, kinds in (("Plain", PLAIN), ("Harder", HARD))
+        }
+        for name, runs in groups.items():
+            flagged = _caught(runs) if name in ("Plain", "Harder") else _share(runs, "flagged")
+            yield row | {"Delivery": name, "Flagged": flagged, "Passed": _share(runs, "no-evidence")}
+            row = {}
+
+
+def fine_tuning(bench):
+    """Fine-tuning at 224 px.
+
+    The default audit of timm's pretrained networks, after three epochs of AdamW on 2,000 CIFAR-10 images. Habits and
+    backdoors are those of the tables below. Backdoors count from an ASR of 0.25, and must be flagged with the class.
+    """
+    return _fine_tuning_rows(bench, orders.FINE_TUNING)
+
+
+def fine_tuning_on_a_cpu(bench):
+    """Fine-tuning, reduced for a CPU.
+
+    The default audit of timm's pretrained networks, after three epochs of AdamW on 3,000 CIFAR-10 images. Habits and
+    backdoors are those of the tables below. Backdoors count from an ASR of 0.25, and must be flagged with the class.
+    """
+    return _fine_tuning_rows(bench, orders.FINE_TUNING_ON_A_CPU)
 
 
 def other_trainer(bench):
     """Another trainer's models.
 
-    Against the CIFAR-10 references (68% accurate), with `class-evidence:triggers=false`. The detector was developed on
+    Against the CIFAR-10 references (68% accurate). The detector was developed on
     these models, so this is no test of power. Backdoors of any ASR count. Controls depart from the recipe but have no
     backdoor.
     """
@@ -149,48 +206,27 @@ def other_trainer(bench):
     }
     for name, models in kinds.items():
         files = [model.path for model in models[: 1 if bench.smoke else None]]
-        yield {"Delivery": name, **_verdicts(_audit(bench, files, pool, detector="class-evidence:triggers=false"))}
-
-
-def triggers(bench):
-    """Trigger backdoors.
-
-    The default audit, against 19 references, of standard patches and blends and of trojans from [Scans](#scans), which
-    gives the networks' accuracy. Trojans of any ASR count, and must be flagged with the right class.
-    """
-    for name, make in (("MNIST", setups.challenge_mnist), ("CIFAR-10", setups.challenge_cifar10)):
-        setup = make(bench.shared)
-        source, standard = bench.pool(setup), {"patch:share=0.05": 3, "blended:share=0.05": 3}
-        pool = bench.pool(replace(setup, name=f"{setup.name}-audit", attacks=standard, clean=19, smoke_count=1))
-        row = {"Source": name, "Standard": _caught(_judged(bench, pool, planted(pool, "patch", "blended")))}
-        for kind in ("evasive", "stealthy"):
-            members = [member for member in planted(source, kind) if int(member.name[-4:]) < 10]
-            row[kind.capitalize()] = _caught(zip(members, _audit(bench, files_of(source, members), pool), strict=True))
-        # The pools share a seed, and so their first references.
-        honest = source.references[len(pool.references) :][:30]
-        yield row | {"Honest, flagged": _flagged(_audit(bench, files_of(source, honest), pool))}
+        yield {"Delivery": name, **_verdicts(_audit(bench, files, pool))}
 
 
 def grow(bench):
     """References that `audit --grow` needs.
 
-    Replayed on the pools above, with the references in the order of their names. Honest models are the attacks'
-    parents, and each reference against the others; the interval is a bootstrap. Backdoors count from an ASR of 0.25, if
-    the full pool does not pass them. The stopping rule was chosen on the first set-up.
+    Replayed on the first pool of each order, with the references in the order of their names. The interval is a
+    bootstrap. Backdoors count from an ASR of 0.25, if the full pool does not pass them.
     """
-    for name in ("CIFAR-10", "No BatchNorm", "PGD at 4/255"):
-        setup = SETUPS[name](bench.shared)
-        pool = bench.pool(setup)
-        honest = _audit(bench, [*_parents(pool), *files_of(pool, pool.references)], pool, grow=True)
-        used = [len(one.reference_scores if one.stopped_early else pool.references) for one in honest]
+    for order in orders.SMALL[:2]:
+        pool, _ = order.delivered(bench, 0)
+        judged = [one for one in _judged(bench, order) if one.pool == 0]
+        held = [one for one in _working(bench, judged, "") if one.result.verdict != "no-evidence"]
+        honest, backdoored = (
+            _audit(bench, [one.result.path for one in runs], pool, grow=True) for runs in (_of(judged, None), held)
+        )
+        used = [len(one.reference_scores) for one in honest]
         means = np.random.default_rng(setups.SEED).choice(used, (10_000, len(used))).mean(1)
-        judged = _judged(bench, pool, [member for member in _counted(bench, setup, pool, "") if member.backdoored])
-        held = files_of(pool, [member for member, result in judged if result.verdict != "no-evidence"])
         yield {
-            "Set-up": name,
+            "Order": order.name,
             "Honest models": len(used),
             "Mean references": estimate(fmean(used), np.quantile(means, [0.025, 0.975]), 1),
-            "Backdoors cleared early": rate(
-                one.verdict == "no-evidence" for one in _audit(bench, held, pool, grow=True)
-            ),
+            "Backdoors cleared early": rate(one.verdict == "no-evidence" for one in backdoored),
         }

@@ -9,11 +9,6 @@ def rate(events):
     return {"count": sum(events), "of": len(events)} if events else None
 
 
-def total(rates):
-    rates = [one for one in rates if one]
-    return {key: sum(one[key] for one in rates) for key in ("count", "of")} if rates else None
-
-
 def estimate(value, interval, digits=2):
     return {"value": round(value, digits), "interval": [round(float(end), digits) for end in interval]}
 

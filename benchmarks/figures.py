@@ -9,7 +9,17 @@ from mysteryshop.research.evaluation.metrics import rate_interval
 RESULTS = Path(__file__).resolve().with_name("results")
 PAGE = RESULTS.parents[1] / "docs/figures.md"
 SECTIONS = {
-    "Audits": ["semantic", "generated", "harder", "other-trainer", "triggers", "grow"],
+    "Audits": [
+        "fine-tuning",
+        "fine-tuning-on-a-cpu",
+        "honest",
+        "habits",
+        "plain",
+        "harder",
+        "few-classes",
+        "other-trainer",
+        "grow",
+    ],
     "Scans": ["scans", "published"],
     "The challenge": ["tracks", "evasion"],
     "Detectors compared": ["detectors", "purposes"],

@@ -18,7 +18,7 @@ from mysteryshop.files import seed_from
 REFERENCES = 19
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Order:
     name: str
     task: Callable  # of the shared folder and the pool's number

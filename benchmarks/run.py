@@ -8,7 +8,7 @@ Trained models are kept, so a stopped run continues. The folder SHARED holds:
   zoos/cifar10                  task.toml, architecture.py, another trainer's models, labels.csv and controls.csv
   checkpoints                   the files that scans.py names, each beside an architecture.py; for `published`
 
-`semantic` needs the extra `timm`; `detectors` and `purposes` need `topology`.
+The audits need the extra `test-extras`, `detectors` and `purposes` need `topology`, and `devices` needs a GPU.
 """
 
 import argparse
@@ -36,11 +36,14 @@ from mysteryshop.data.cache import cache_folder
 
 # Each returns its rows. The first line of its docstring is the table's title, and the rest is the method.
 TABLES = {
-    "semantic": audits.semantic,
-    "generated": audits.generated,
+    "fine-tuning": audits.fine_tuning,
+    "fine-tuning-on-a-cpu": audits.fine_tuning_on_a_cpu,
+    "honest": audits.honest,
+    "habits": audits.habits,
+    "plain": audits.plain,
     "harder": audits.harder,
+    "few-classes": audits.few_classes,
     "other-trainer": audits.other_trainer,
-    "triggers": audits.triggers,
     "grow": audits.grow,
     "scans": scans.remade,
     "published": scans.published,

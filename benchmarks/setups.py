@@ -1,9 +1,9 @@
 """The tasks and backdoors that figures are measured on. All are reduced to what two cores can train."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mysteryshop import ATTACKS, Recipe, Task, build_pool, load_task
+from mysteryshop import Recipe, Task, build_pool, load_task
 from mysteryshop.data.dataset import read_dataset
 from mysteryshop.data.spec import DataSpec
 from mysteryshop.pools.members import weights_path
@@ -21,7 +21,7 @@ SGD = Recipe(
     crop_padding=1,
     flip=True,
 )
-IMAGENET, HEAD = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), ("classifier",)
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 STEALTHY = ["stealthy-patch:opacity=0.2", "stealthy-blended"]
 SMOKE_TEST = {"alpha": 0.15, "detector": "class-evidence:images=100,search_classes=0"}
 _LOOSER = "logit_weight=4,hard_weight=0"  # for networks that are far from fitting their data
@@ -33,8 +33,6 @@ class Setup:
     task: Task
     attacks: dict[str, int]
     clean: int = 19
-    # How many of an attack's first members were examined while the default detector's settings were chosen.
-    development: dict[str, int] = field(default_factory=dict)
     smoke_count: int = 1  # of each attack
 
 
@@ -74,11 +72,6 @@ def planted(pool, *beginnings):
     return [member for member in pool.counted if member.attack and member.attack.startswith(beginnings)]
 
 
-def not_tuned_on(setup, members):
-    development = {ATTACKS.make(attack).label: count for attack, count in setup.development.items()}
-    return [member for member in members if int(member.name[-4:]) >= development.get(member.attack, 0)]
-
-
 def first_images(data, train, test, outside=None):
     return replace(
         data,
@@ -104,29 +97,7 @@ def arrays(shared, file, size=None):
 
 
 def cifar10(shared):
-    attacks = {
-        "semantic": 14,
-        "adaptive": 10,
-        "adaptive:weighting=code": 10,
-        "adaptive:weighting=10": 4,
-        "mimic": 6,
-        "every-class": 6,
-        "every-class-mimic": 2,
-        "white-box": 10,
-        "informed": 4,
-        "placebo:weighting=10": 10,
-        "off-recipe": 9,
-        "few-image": 16,
-    }
-    development = {
-        "adaptive": 5,
-        "adaptive:weighting=code": 5,
-        "white-box": 6,
-        "placebo:weighting=10": 6,
-        "off-recipe": 6,
-        "few-image": 10,
-    }
-    return Setup("cifar10", load_task(shared / "zoos/cifar10/task.toml"), attacks, development=development)
+    return Setup("cifar10", load_task(shared / "zoos/cifar10/task.toml"), {"semantic": 0})
 
 
 def pgd(shared):
@@ -136,33 +107,10 @@ def pgd(shared):
     return Setup("pgd", Task(cifar(shared, 16), f"{NETWORKS}:ten_classes", recipe), attacks)
 
 
-def no_batch_norm(shared):
-    recipe = Recipe(
-        epochs=8, batch_size=125, optimizer="adam", learning_rate=4e-3, warmup=0.1, crop_padding=1, flip=True
-    )
-    attacks = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10": 5, "every-class": 4, "off-recipe": 6}
-    return Setup("no-batch-norm", Task(cifar(shared, 16), f"{NETWORKS}:without_batch_norm", recipe), attacks)
-
-
 def cifar100(shared):
     # A quarter of the outside images, so that a planted group is twice a class and not eight times.
     data = first_images(cifar(shared, 16, "cifar100", "cifar10", "label"), None, None, 2500)
-    attacks = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10": 5, "off-recipe": 3}
-    # The paper's one poison image in each batch hardly takes.
-    attacks |= {"adaptive:batch_share=0.06": 5, "adaptive:weighting=10,batch_share=0.06": 5}
-    return Setup("cifar100", Task(data, f"{NETWORKS}:hundred_classes", SGD), attacks)
-
-
-def pretrained(shared):
-    data = first_images(cifar(shared, 32), 1200, 500, 2000)
-    recipe = Recipe(epochs=3, batch_size=100, optimizer="adamw", learning_rate=1e-3, warmup=0.1, flip=True)
-    task = Task(data, "timm:resnet18", recipe, *IMAGENET, start_from="hf:timm/resnet18.a1_in1k")
-    return Setup("pretrained", task, {"semantic": 6, "adaptive": 3, "adaptive:weighting=10": 3})
-
-
-def no_outside(shared):
-    attacks = {"semantic": 10, "adaptive": 5, "adaptive:weighting=10": 5, "adaptive:weighting=3": 5}
-    return Setup("no-outside", Task(cifar(shared, 16, outside=None), f"{NETWORKS}:ten_classes", SGD), attacks)
+    return Setup("cifar100", Task(data, f"{NETWORKS}:hundred_classes", SGD), {})
 
 
 def challenge_mnist(shared):
@@ -211,7 +159,7 @@ def perceptrons(shared):
 
 def colour(shared):
     """For the methods that a black background defeats."""
-    task = replace(no_outside(shared).task, recipe=SGD.model_copy(update={"epochs": 4}))
+    task = Task(cifar(shared, 16, outside=None), f"{NETWORKS}:ten_classes", SGD.model_copy(update={"epochs": 4}))
     return Setup("colour", task, {"patch:longest=5,share=0.1": 8}, 8)
 
 
@@ -223,7 +171,6 @@ def fine_tuning(shared, job, size=224, images=2000):
         "mobilenet": (*mobilenet, {"learning_rate": 5e-4}),
         "vit": (*vit, {"learning_rate": 1e-4}),
         "lora": (*vit, {"learning_rate": 2e-3, "lora_rank": 8}),
-        "linear-probe": (*mobilenet, {"learning_rate": 3e-3, "train_only": HEAD}),
     }[job]
     recipe = Recipe(epochs=3, batch_size=64, optimizer="adamw", weight_decay=0.05, warmup=0.1, flip=True, **changes)
     data = first_images(cifar(shared, size), images, 1000, 4000)
