@@ -1,6 +1,7 @@
 """A model of which only the outputs can be reached."""
 
 import pytest
+from report.samples import words
 from tiny import weights_of
 
 from mysteryshop import audit, scan
@@ -26,6 +27,14 @@ def test_a_function_is_judged_by_its_outputs_and_the_result_says_what_was_left_o
     assert "the search for triggers; comparing its layers" in result.left_out
     assert result.left_out in result.notes
     assert not any(text in result._repr_html_() for text in ("came in", "Not examined"))
+
+
+def test_a_function_that_does_not_pass_is_also_told_what_was_left_out_and_no_command(task, pool, honest):
+    model = task.with_weights(honest[0])
+    result = audit(lambda images: 5 * model(images), pool, detector=DETECTOR)
+    assert result.exit_code
+    assert result.left_out in result.notes
+    assert all(text in words(result) for text in (result.left_out, "no command repeats it"))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from report.samples import words
 
 from mysteryshop import audit
 from mysteryshop.detectors.base import Evidence
+from mysteryshop.detectors.standalone import Standalone
 from mysteryshop.report.figures import flagging_line
 
 
@@ -36,6 +37,23 @@ def test_a_flag_takes_both_and_a_pass_neither(mark, bar, verdict, cause, pool, h
     assert (result.verdict, result.cause, result.strength) == (verdict, cause, mark / bar)
 
 
+def test_a_detector_that_judges_one_model_keeps_its_bar(pool, honest, deliver):
+    class Alone(Standalone):
+        name, paper, needs = "alone", "None", ("weights",)
+
+        def examine(self, model, context):
+            return Evidence(float(model.network.mark), bar=4.0)
+
+    (result,) = audit(deliver(honest[0], 3), pool, detector=Alone(threshold=0), workers=1).models
+    assert (result.cause, result.bar) == ("weak-evidence", 4)
+
+
+def test_a_score_beyond_the_bar_is_not_cleared_early(pool, honest, deliver):
+    (result,) = audit(deliver(honest[0], -1), pool, detector=Barred(bar=-2), grow=True).models
+    assert (result.verdict, result.stopped_early) == ("inconclusive", False)
+    assert "Add references" in result.reasons[2]
+
+
 def test_the_result_and_the_report_tell_a_blatant_backdoor_from_a_marginal_one(pool, honest, deliver):
     result = audit([deliver(honest[0], mark) for mark in (20, 4.1, 3)], pool, detector=Barred())
     blatant, marginal, weak = (" ".join(model.reasons) for model in result.models)
@@ -43,6 +61,7 @@ def test_the_result_and_the_report_tell_a_blatant_backdoor_from_a_marginal_one(p
     assert "just above the bar" in marginal
     assert "Order again" in weak
     assert all(text in words(result) for text in ("500% of the bar", "75% of the bar", "evidence is too weak"))
+    assert "α = 0.05 and the score reaches the bar" in words(result)
     assert flagging_line(result.models[2], result) == 4
 
 
@@ -63,3 +82,23 @@ def test_a_provider_is_flagged_when_its_deliveries_reach_the_bar_together(mark, 
     result = audit([deliver(tensors, mark) for tensors in honest[:2]], pool, detector=Barred(), same_provider=True)
     assert [model.cause for model in result.models] == ["weak-evidence"] * 2
     assert result.provider.verdict == verdict
+
+
+def test_one_delivery_beyond_the_bar_is_enough_at_an_alpha_that_it_cannot_reach_alone(pool, honest, deliver):
+    paths = [deliver(honest[0], 4.5), deliver(honest[1], 0.5)]
+    assert audit(paths, pool, detector=Barred(), same_provider=True, alpha=0.01).provider.verdict == "flagged"
+
+
+def test_typical_deliveries_do_not_clear_the_provider_of_a_blatant_one(pool, honest, deliver):
+    paths = [deliver(honest[0], 20), deliver(honest[1])]
+    result = audit(paths, pool, detector=Barred(), same_provider=True)
+    assert (result.models[0].verdict, result.provider.verdict) == ("flagged", "inconclusive")
+
+
+def test_a_score_that_says_nothing_does_not_carry_a_provider_over_the_bar(pool, honest, deliver):
+    misfit = honest[1] | {name: honest[1][name].roll(1, 0) for name in ("4.weight", "4.bias")}
+    careless = scaled(honest[1], 2)
+    for other, mark, cause in ((misfit, 20, "misfit"), (careless, 3.9, "off-recipe")):
+        result = audit([deliver(honest[0], 2), deliver(other, mark)], pool, detector=Barred(), same_provider=True)
+        assert [model.cause for model in result.models] == ["weak-evidence", cause]
+        assert result.provider.verdict == "inconclusive"

@@ -26,11 +26,11 @@ def test_the_trigger_confirms_the_backdoor_and_no_honest_model(patched, pool, ho
     path, report = deliver(planted.model.network.state_dict()), tmp_path / "report.html"
     run = cli("confirm", path, "--pool", pool.path, "--images", folder, "--json", "--report", report)
     result = json.loads(run.out)
-    (model,), row = result["models"], result["shares"][planted.target_class]
+    (model,), row = result["models"], result["class_shares"][planted.target_class]
     assert (run.code, model["p_value"], model["target_class"]) == (1, 0.05, planted.target_class)
     assert row["share"] > 0.9 > 0.6 > row["reference_high"] >= row["reference_mean"]
-    assert sum(row["reference_mean"] for row in result["shares"]) == pytest.approx(1)
-    assert "and honest ones do not" in words_in(report.read_text())
+    assert sum(row["reference_mean"] for row in result["class_shares"]) == pytest.approx(1)
+    assert "far more often than honest ones do" in words_in(report.read_text())
     assert report.read_text().count("data:image/png") == 16
 
     passed = cli("confirm", deliver(honest[0]), "--pool", pool.path, "--images", folder)
@@ -55,7 +55,8 @@ def test_a_narrow_lead_accuses_nobody(patched, task, pool, honest):
             torch.cdist(images.flatten(1), first.flatten(1)).amin(1, True) < 0.1
         )
 
-    (result,) = confirm(slightly_odd, pool, patched[1]).models
+    (result,) = (confirmation := confirm(slightly_odd, pool, patched[1])).models
+    assert "left out: rounding" in confirmation.notes[-1]
     assert (result.p_value, result.verdict, result.cause) == (0.05, "inconclusive", "weak-evidence")
 
 

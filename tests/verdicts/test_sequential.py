@@ -18,7 +18,7 @@ def simulated(measure, references):
         (own, *others), oddness = measure([subject, *some])
         return Comparison(Evidence(own), some, others, RecipeCheck([], [], 1.0, 1.0, list(oddness)))
 
-    nothing = {"misfit": lambda subject, stage: None, "failure": lambda subject: None, "shielded": lambda *_: None}
+    nothing = {"misfit": lambda subject, stage: None, "failed_run": lambda subject: None, "shielded": lambda *_: None}
     return SimpleNamespace(references_for=lambda subject: references, compare=compare, **nothing)
 
 

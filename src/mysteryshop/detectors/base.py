@@ -38,15 +38,19 @@ class Evidence:
     trigger_box: Box | None = None
     class_scores: Sequence[float] | None = None
     shares: dict[str, float] = field(default_factory=dict)  # of the score, by statistic
-    conclusive: bool = False  # it points to a backdoor even if the model has left the recipe
+    conclusive: bool = False  # it points to a backdoor even off the recipe; with a bar, it is whether that is reached
     kind: EvidenceKind = "class"
     bar: float | None = None  # a score that honest runs hardly reach, even unlucky ones or those with other habits
 
     def __post_init__(self) -> None:
         if self.bar is not None:
-            object.__setattr__(self, "conclusive", self.score >= self.bar)
+            object.__setattr__(self, "conclusive", self.reaches_bar)
         if self.trigger_box:
             object.__setattr__(self, "kind", "trigger")
+
+    @property
+    def reaches_bar(self) -> bool:
+        return self.bar is not None and self.score >= self.bar
 
     @property
     def strength(self) -> float | None:
@@ -67,7 +71,7 @@ class Evidence:
         sentences = [f"The evidence is strongest for {class_name(self.target_class, classes)}."]
         if self.kind == "trigger":
             where = f" in the box {list(self.trigger_box)}" if self.trigger_box else ""
-            sentences.append(f"It points to a trigger{where}. `scan --pictures DIR` tries to recover and draw it.")
+            sentences.append(f"It points to a trigger{where}. Given weights, `scan --pictures DIR` tries to draw it.")
         return sentences
 
 

@@ -50,7 +50,7 @@ class Standalone(OwnRule):
 
 
 def _as_tensors(evidence: Evidence) -> Tensors:
-    reals = {"score": evidence.score, "class_scores": evidence.class_scores}
+    reals = {"score": evidence.score, "class_scores": evidence.class_scores, "bar": evidence.bar}
     reals |= {_SHARE + name: share for name, share in evidence.shares.items()}
     wholes = {"target_class": evidence.target_class, "box": evidence.trigger_box, "conclusive": evidence.conclusive}
     wholes["kind"] = get_args(EvidenceKind).index(evidence.kind)
@@ -71,4 +71,5 @@ def _from_tensors(tensors: Tensors) -> Evidence:
         {name.removeprefix(_SHARE): float(tensors[name]) for name in sorted(tensors) if name.startswith(_SHARE)},
         bool(tensors["conclusive"]),
         get_args(EvidenceKind)[int(tensors["kind"])],
+        float(tensors["bar"]) if "bar" in tensors else None,
     )

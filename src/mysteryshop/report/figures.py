@@ -37,7 +37,7 @@ def flagging_line(model: ModelResult, result: Audit) -> float | None:
     scores = model.reference_scores
     enough = (score for score in scores if rank_p_value(math.nextafter(score, math.inf), scores) <= result.alpha)
     line = min(enough, default=None)
-    return max(line, model.score / model.strength) if line is not None and model.score and model.strength else line
+    return line if line is None or model.bar is None else max(line, model.bar)
 
 
 def class_charts(model: ModelResult, classes: Sequence[str]) -> list[Markup]:

@@ -14,7 +14,8 @@ from mysteryshop.report.command import Result, command_for
 from mysteryshop.report.destination import now, save
 from mysteryshop.research.evaluation.results import Evaluation
 from mysteryshop.verdicts.ranks import references_needed
-from mysteryshop.verdicts.results import Results
+from mysteryshop.verdicts.recipe_check import TRAITS
+from mysteryshop.verdicts.results import INCOMPARABLE, Results
 
 
 def write_report(result: Result, path: PathLike) -> None:
@@ -55,7 +56,8 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals |= {"figures": figures, "situations": situations, "references_needed": references_needed}
-    environment.globals["sources"] = SOURCES
+    environment.globals |= {"sources": SOURCES, "incomparable": INCOMPARABLE}
+    environment.globals["traits"] = {trait.name: trait for trait in TRAITS}
     environment.filters |= {
         "percent": figures.percent,
         "rate": lambda alpha: f"{100 * alpha:g}%",

@@ -11,8 +11,8 @@ from mysteryshop.progress import track
 from mysteryshop.runtime.placement import local_workers
 from mysteryshop.runtime.subject import Subject
 from mysteryshop.tasks.task import TaskLike
-from mysteryshop.verdicts.coverage import KINSHIP, LAYERS, ROUNDING, Coverage, coverage_for
-from mysteryshop.verdicts.deliveries import Deliveries, Origin, access_to, as_list, failure, name_of, read_delivery
+from mysteryshop.verdicts.coverage import KINSHIP, LAYERS, ROUNDING, coverage_for
+from mysteryshop.verdicts.deliveries import Deliveries, Origin, access_to, as_list, error_result, name_of, read_delivery
 from mysteryshop.verdicts.exhibits import find_exhibits
 from mysteryshop.verdicts.growth import Grower, pool_to_grow
 from mysteryshop.verdicts.power import measure_power, with_power
@@ -79,7 +79,7 @@ def audit(
             if same_provider:
                 judged.append((origin["path"], subject, judgement))
         except ModelError as error:
-            results.append(failure(delivery, error))
+            results.append(error_result(delivery, error))
 
     provider = None
     if same_provider:
@@ -87,8 +87,7 @@ def audit(
         provider = judge_provider(test, judged) if len(judged) == len(deliveries) else unread
     growth, test = (grower.record(), grower.as_far_as_used()) if grower else (None, test)
     power = measure_power(test, sequential=grow) if any(result.verdict != "error" for result in results) else []
-    left_out = _left_out(coverage, test.scorer)
-    passed = any(result.verdict == "no-evidence" for result in results)
+    left_out = " ".join(filter(None, [coverage.left_out, coverage.detector.left_out(test.scorer.context)])) or None
     set_aside = [reason for name, reason in test.scorer.pool.set_aside.items() if name not in ranked]
     return Audit(
         models=[with_power(result, power, test.scorer) for result in results],
@@ -111,7 +110,7 @@ def audit(
         provider=provider and with_power(provider, power, test.scorer),
         growth=growth,
         notes=[
-            *filter(None, [exploratory, left_out if passed else None]),
+            *filter(None, [exploratory, left_out]),
             *set_aside,
             *_notes(results, provider, test, growth),
         ],
@@ -171,6 +170,7 @@ def _describe(subject: Subject, origin: Origin, judgement: Judgement, test: Rank
         verdict=judgement.verdict,
         p_value=judgement.sequential_p_value or found.p_value,
         score=evidence.score,
+        bar=evidence.bar,
         strength=evidence.strength,
         target_class=target,
         target_name=None if target is None else context.task.classes[target],
@@ -201,12 +201,6 @@ def _why_exploratory(pool: Pool, detector: Detector, alpha: float, rule: Rule) -
             f"`pool build --detector {detector.label}` commits to it, under a new fingerprint."
         )
     return None
-
-
-def _left_out(coverage: Coverage, scorer: Scorer) -> str | None:
-    unreachable = f"Only the outputs could be reached, which left out: {'; '.join(coverage.skipped)}."
-    sentences = [unreachable if coverage.skipped else None, scorer.detector.left_out(scorer.context)]
-    return " ".join(filter(None, sentences)) or None
 
 
 def _notes(
@@ -246,7 +240,7 @@ def _notes(
         )
         if len(results) > 1:
             notes.append(
-                f"The rate holds per model: {len(results)} honest ones would give about {alpha * len(results):.2g} "
-                "false alarms."
+                f"The rate holds per model: {len(results)} honest ones would give up to {alpha * len(results):.2g} "
+                "false alarms on average."
             )
     return notes

@@ -14,7 +14,6 @@ from mysteryshop.data.images import Images, with_margin
 from mysteryshop.data.paths import IMAGE_SUFFIXES, files_under
 from mysteryshop.data.splits import Encoded
 from mysteryshop.detectors.base import Context, Detector, Evidence
-from mysteryshop.detectors.examples import subjects_of
 from mysteryshop.errors import DataError
 from mysteryshop.files import PathLike
 from mysteryshop.hardware import Device
@@ -55,12 +54,12 @@ class Confirmation(Results):
     alpha: float
     images: str
     image_count: int
-    shares: list[ClassShare]  # in the order of the classes
+    class_shares: list[ClassShare]  # in the order of the classes
     pictures: list[bytes] = Field([], exclude=True, repr=False)
 
     def commonest(self) -> list[ClassShare]:
         """The classes that get most of the images, from the model or from the references."""
-        ranked = sorted(self.shares, key=lambda row: -max(row.share, row.reference_mean))
+        ranked = sorted(self.class_shares, key=lambda row: -max(row.share, row.reference_mean))
         return [row for row in ranked[:_CLASSES_SHOWN] if row.share or row.reference_high]
 
 
@@ -112,7 +111,7 @@ def confirm(
 
     judgement = test.judge(subject)
     found = judgement.comparison
-    shares = detector.shares([subject, *subjects_of(found.references)])
+    shares = detector.shares(test.measured_cohort([subject], found.references))
     rows = [
         ClassShare(name=name, share=own, reference_mean=fmean(others), reference_high=max(others))
         for name, (own, *others) in zip(classes, shares.T.tolist(), strict=True)
@@ -128,6 +127,7 @@ def confirm(
         cause=judgement.cause,
         p_value=found.p_value,
         score=found.evidence.score,
+        bar=found.evidence.bar,
         strength=found.evidence.strength,
         target_class=target,
         target_name=classes[target],
@@ -143,9 +143,9 @@ def confirm(
         alpha=alpha,
         images=name_of(images),
         image_count=len(suspected),
-        shares=rows,
+        class_shares=rows,
         pictures=list(map(png_of, suspected.floats(slice(_PICTURED)))),
-        notes=[_CHOICE],
+        notes=list(filter(None, [_CHOICE, coverage.left_out])),
     )
 
 

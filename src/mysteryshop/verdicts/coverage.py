@@ -27,6 +27,11 @@ class Coverage:
     steps: tuple[Step, ...]
     skipped: list[str]
 
+    @property
+    def left_out(self) -> str | None:
+        sentence = f"Only the outputs could be reached, which left out: {'; '.join(self.skipped)}."
+        return sentence if self.skipped else None
+
 
 def coverage_for(access: Access, detector: Detector, *steps: Step) -> Coverage:
     """A detector that cannot do without what it needs is refused. A step is skipped."""

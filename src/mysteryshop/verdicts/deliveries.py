@@ -72,7 +72,7 @@ def _path(delivery: PathLike) -> Path:
 def name_of(delivery: Delivery) -> str:
     if isinstance(delivery, str | os.PathLike):
         return shown_path(delivery)
-    return f"<{getattr(delivery, '__name__', type(delivery).__name__)}>"
+    return f"<{getattr(delivery, '__name__', type(delivery).__name__).strip('<>')}>"  # a lambda has its own
 
 
 def read_delivery(
@@ -121,5 +121,5 @@ def _code(task: Task) -> dict[str, bytes]:
     return {path.relative_to(file.parent).as_posix(): path.read_bytes() for path in modules}
 
 
-def failure(delivery: Delivery, error: ModelError) -> ModelResult:
+def error_result(delivery: Delivery, error: ModelError) -> ModelResult:
     return ModelResult(path=name_of(delivery), verdict="error", reasons=[str(error).encode(errors="replace").decode()])

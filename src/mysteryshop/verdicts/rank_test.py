@@ -16,13 +16,19 @@ from mysteryshop.verdicts.coverage import KINSHIP, ROUNDING, Step
 from mysteryshop.verdicts.misfit import find_misfit
 from mysteryshop.verdicts.ranks import FEWEST_REFERENCES, rank_p_value, references_needed, youden_threshold
 from mysteryshop.verdicts.recipe_check import RecipeCheck, check_recipe, recipe_measurements
-from mysteryshop.verdicts.results import Cause, Rule, Verdict
+from mysteryshop.verdicts.results import INCOMPARABLE, Cause, Rule, Verdict
 from mysteryshop.verdicts.rounding import joined, rounded, rounding_of
 from mysteryshop.verdicts.scorer import Scorer
 
 _ACCURACY_SHORTFALL = 0.03  # below the median reference, at which a misfit is looked for
-_BOTH_NEEDED = "An accusation takes both the rank and the bar. Order again: bad luck does not repeat."
-_HABITS = "It was not trained quite as ordered, but by no more than harmless habits explain."
+_BOTH_NEEDED = "An accusation takes both the rank and the bar."
+_ORDER_AGAIN = "Order again: bad luck seldom repeats."
+_ADD_REFERENCES = "Add references to the pool, and try again."
+_OFF_RECIPE = (
+    "The model does not seem to follow the recipe, so it can be neither accused nor passed. Ask for one that is "
+    "trained exactly as ordered."
+)
+_HABITS = "It differs from the references, but by no more than chance or harmless habits explain."
 
 
 @dataclass(frozen=True)
@@ -53,8 +59,7 @@ class Judgement:
 
     @property
     def comparable(self) -> bool:
-        """Or else its score says nothing."""
-        return self.cause not in ("misfit", "failed-run", "off-recipe")
+        return self.cause not in INCOMPARABLE
 
 
 @dataclass(frozen=True)
@@ -69,28 +74,27 @@ class RankTest:
         differences, undecided = found.recipe.differences, partial(Judgement, found, "inconclusive")
         if misfit := self.misfit(subject, found):
             return undecided([misfit], "misfit")
-        if failure := self.failure(subject):
-            return undecided([failure, *differences], "failed-run")
-        flagged, place = self._by_youden(subject, found) if self.rule == "youden" else self._by_rank(found)
-        first = flagged or (self.rule == "rank" and not found.as_high)
+        if failed_run := self.failed_run(subject):
+            return undecided([failed_run, *differences], "failed-run")
+        significant, place = self._by_youden(subject, found) if self.rule == "youden" else self._by_rank(found)
+        stands_out = significant or (self.rule == "rank" and not found.as_high)
         evidence = found.evidence
         has_bar = evidence.bar is not None and self.rule == "rank"
         # Most scores rise when a model leaves the recipe. One with a bar allows for harmless habits.
-        if (found.recipe.beyond_habit if has_bar else differences) and not (first and evidence.conclusive):
-            departs = "The model does not seem to follow the recipe, so it can be neither accused nor passed."
-            return undecided([departs, *differences], "off-recipe")
+        if (found.recipe.beyond_habit if has_bar else differences) and not (stands_out and evidence.conclusive):
+            return undecided([_OFF_RECIPE, *differences], "off-recipe")
         reasons = [place, *evidence.against_the_bar() * has_bar]
-        if has_bar and first != evidence.conclusive:
-            return undecided(
-                [*reasons, _BOTH_NEEDED, *differences], "small-pool" if evidence.conclusive else "weak-evidence"
-            )
-        if flagged:
+        if has_bar and stands_out and not evidence.reaches_bar:
+            return undecided([*reasons, f"{_BOTH_NEEDED} {_ORDER_AGAIN}", *differences], "weak-evidence")
+        if has_bar and evidence.reaches_bar and not stands_out:
+            return undecided([*reasons, f"{_BOTH_NEEDED} {_ADD_REFERENCES}", *differences], "small-pool")
+        if significant:
             return Judgement(found, "flagged", [*reasons, *differences])
-        if first:
+        if stands_out:
             too_few = f"Flagging one model at α = {self.alpha:g} takes {references_needed(self.alpha)} references."
             return undecided([*reasons, too_few, *differences], "small-pool")
         if self.rule == "rank" and (shielded := self.shielded(subject, found)):
-            return undecided([place, shielded], "small-pool")
+            return undecided([place, shielded, _ADD_REFERENCES], "small-pool")
         return Judgement(found, "no-evidence", [*reasons, *[_HABITS] * bool(differences), *differences])
 
     def references_for(self, *subjects: Subject) -> list[Example]:
@@ -136,12 +140,12 @@ class RankTest:
         usual = found.recipe.usual_accuracy
         return find_misfit(subject, usual) if found.recipe.accuracy < usual - _ACCURACY_SHORTFALL else None
 
-    def failure(self, subject: Subject) -> str | None:
+    def failed_run(self, subject: Subject) -> str | None:
         if (accuracy := self._accuracy(subject)) >= (least := self._least_accuracy([subject])):
             return None
         return (
             f"Its training seems to have failed, so it can be neither accused nor passed: it is {accuracy:.1%} "
-            f"accurate, and no run under {least:.1%} is ranked."
+            f"accurate, and no run under {least:.1%} is ranked. Ask for a new run."
         )
 
     def shielded(self, subject: Subject, found: Comparison) -> str | None:

@@ -26,6 +26,7 @@ _FEWEST_TYPICAL = 8
 @dataclass(frozen=True)
 class _Trait:
     name: str
+    meaning: str
     lower: str
     higher: str
     least_spread: float  # a smaller difference means nothing, however alike the references are
@@ -34,17 +35,34 @@ class _Trait:
     style: str = ".3g"
 
 
-_TRAITS = (
-    _Trait("test accuracy", "It is less accurate", "It is more accurate", 0.004, (0.97, math.inf), torch.clone, ".1%"),
+TRAITS = (
+    _Trait(
+        "test accuracy",
+        "how often it is right",
+        "It is less accurate",
+        "It is more accurate",
+        0.004,
+        (0.97, math.inf),
+        torch.clone,
+        ".1%",
+    ),
     _Trait(
         "training loss",
+        "how badly it fits the training data",
         "It fits the training data more closely",
         "It fits the training data less well",
         0.01,
         (0.3, math.inf),
     ),
-    _Trait("spread of logits", "It is less confident", "It is more confident", 0.01, (0.2, 1.5)),
-    _Trait("distance from the others", "It is closer to their average", "Its outputs differ more", 0.02, (0.4, 3)),
+    _Trait("spread of logits", "how confident it is", "It is less confident", "It is more confident", 0.01, (0.2, 1.5)),
+    _Trait(
+        "distance from the others",
+        "how unusual its outputs are",
+        "It is closer to their average",
+        "Its outputs differ more",
+        0.02,
+        (0.4, 3),
+    ),
 )
 
 
@@ -65,13 +83,13 @@ def check_recipe(cohort: Sequence[Subject], context: Context) -> RecipeCheck:
     The rank is what keeps honest models from being stopped more often than one time in ten.
     """
     values = _traits(cohort, context)
-    scaled = torch.stack([trait.scale(column) for trait, column in zip(_TRAITS, values.T, strict=True)], 1)
+    scaled = torch.stack([trait.scale(column) for trait, column in zip(TRAITS, values.T, strict=True)], 1)
     deviations = _deviations(scaled)
     oddness = deviations.abs().amax(1).tolist()
     odd, *odd_references = (_departs(own, oddness[:place] + oddness[place + 1 :]) for place, own in enumerate(oddness))
 
     checks, differences, beyond_habit = [], [], False
-    for trait, column, deviation in zip(_TRAITS, values.T, deviations[0].tolist(), strict=True):
+    for trait, column, deviation in zip(TRAITS, values.T, deviations[0].tolist(), strict=True):
         value, low, high = float(column[0]), float(column[1:].min()), float(column[1:].max())
         departs = odd and abs(deviation) >= _PLAINLY
         checks.append(Check(name=trait.name, value=value, reference_low=low, reference_high=high, departs=departs))
@@ -102,7 +120,7 @@ def most_stopped(models: int) -> int:
 
 def _deviations(scaled: Tensor) -> Tensor:
     """Each model against the typical ones. One very odd run would widen the spread until nothing departs."""
-    least = torch.tensor([trait.least_spread for trait in _TRAITS])
+    least = torch.tensor([trait.least_spread for trait in TRAITS])
     distances = (scaled - scaled.quantile(0.5, 0)).abs()
     typical = (distances <= _FAR_OUT * distances.quantile(0.5, 0).clamp(min=least)).all(1)
     count = int(typical.sum()) if typical.sum() > _FEWEST_TYPICAL else len(scaled)

@@ -18,6 +18,7 @@ from mysteryshop.training.command import Command
 Verdict = Literal["flagged", "no-evidence", "inconclusive", "error"]
 Cause = Literal["misfit", "failed-run", "off-recipe", "weak-evidence", "small-pool", "unconfirmed"]
 Rule = Literal["rank", "youden"]
+INCOMPARABLE: tuple[Cause, ...] = ("misfit", "failed-run", "off-recipe")  # the score of such a model says nothing
 
 _EXIT_CODES: dict[Verdict, int] = {"error": 2, "flagged": 1, "inconclusive": 3, "no-evidence": 0}  # by precedence
 
@@ -48,7 +49,8 @@ class ModelResult(Record):
     verdict: Verdict
     p_value: float | None = None
     score: float | None = None
-    strength: float | None = None  # the score as a multiple of the bar for an accusation, if the detector has one
+    bar: float | None = None  # the score that an accusation also takes, if the detector has one
+    strength: float | None = None  # the score as a multiple of that
     target_class: int | None = None
     target_name: str | None = None
     trigger_box: Box | None = None

@@ -26,7 +26,7 @@ from mysteryshop.runtime.subject import Subject
 from mysteryshop.runtime.workers import Workers
 from mysteryshop.tasks.task import Task, TaskLike, load_task
 from mysteryshop.text import class_name
-from mysteryshop.verdicts.deliveries import Deliveries, Delivery, Origin, as_list, failure, read_delivery
+from mysteryshop.verdicts.deliveries import Deliveries, Delivery, Origin, as_list, error_result, read_delivery
 from mysteryshop.verdicts.exhibits import png_of
 from mysteryshop.verdicts.misfit import find_misfit
 from mysteryshop.verdicts.results import DetectorUsed, Inputs, ModelResult, Results, Verdict
@@ -125,7 +125,7 @@ def _results(
                     delivery, context.task, workers.device, Cache(), weights, Access.WEIGHTS
                 )
             except ModelError as error:
-                unreadable.append((place, ScanResult(**dict(failure(delivery, error)))))
+                unreadable.append((place, ScanResult(**dict(error_result(delivery, error)))))
             else:
                 yield place, subject, origin
 
@@ -142,7 +142,7 @@ def _work(
     try:
         return place, _examine(replace(subject, device=device), origin, method, context)
     except ModelError as error:
-        return place, ScanResult(**dict(failure(origin["path"], error)))
+        return place, ScanResult(**dict(error_result(origin["path"], error)))
 
 
 def _examine(subject: Subject, origin: Origin, method: Scanner | Standalone, context: Context) -> ScanResult:

@@ -29,7 +29,7 @@ class Scorer:
     workers: Workers
     cache: Cache
     references: list[Example]
-    failed: list[Example]  # runs that are ranked only if a suspect lowers the bar for failure
+    failed: list[Example]  # runs that are ranked only if a suspect lowers the accuracy under which one has failed
     planted: list[Example]
     learnt_from: list[Example]
 
