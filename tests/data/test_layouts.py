@@ -1,12 +1,13 @@
 """Public data sets in miniature, as they unpack. An image's first pixel tells its true class."""
 
 import json
+from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 import pytest
-from data.samples import names_of, noise, read, write
+from data.samples import names_of, noise, read, write, write_parquet
 from PIL import Image
 
 from mysteryshop import init_task, load_task
@@ -278,7 +279,7 @@ def test_doubtful_folders_serve_a_written_task_and_a_pattern():
 @pytest.mark.parametrize(
     ("name", "encoding", "row"),
     [
-        ("labels.txt", "utf-16", "{i}.png\t{pet}"),
+        ("labels.txt", "utf-16-be", "{i}.png\t{pet}"),
         ("labels.json", "utf-8", '"{i}.png": "{pet}",'),
         ("labels.xlsx", "utf-8", "PK"),
     ],
@@ -326,6 +327,7 @@ def test_every_spelling_of_a_label_file_gives_the_same_images(name, header, row)
         (b"99.png,cat", "line 4: '99.png' is not among the image files"),
         (b"0.png,dog", "line 4: '0.png' already has another label"),
         (b"2.png,", r"gives no label to .*2\.png"),
+        (b"2.png,NA", r"gives no label to .*2\.png"),
         (b"2.png,cat.", "labels 'cat' and 'cat.'"),
         (b"2.png,Cat", "labels 'cat' and 'Cat'"),
         (b"2.png,caf\xe9", "line 4: this is not UTF-8"),
@@ -350,3 +352,50 @@ def test_numbers_in_a_table_are_indices_only_if_they_count_from_zero():
     table("a.csv", "image,label", "{i}.png,{c}")
     found = read(Path(), "set", classes=PETS).test
     np.testing.assert_array_equal(found.labels, found.pixels[:, 0, 0, 0])
+
+
+def test_a_spreadsheets_unicode_text_is_read():
+    images("photos/{i}.png")
+    Path("set/labels.txt").write_text("\n".join("{i}.png\t{pet}".format(**one) for one in fields(5)), "utf-16")
+    assert_true_classes("set", PETS, 12, 3)
+
+
+@pytest.mark.parametrize(
+    ("column", "marks"),
+    [
+        ("is_valid", (False, True)),
+        ("is_training_image", (1, 0)),
+        ("Usage", ("Training", "PublicTest")),
+        ("split", ("train", "holdout")),
+        ("partition", (0, 2)),
+    ],
+)
+@pytest.mark.parametrize("name", ["labels.csv", "data.parquet"])
+def test_rows_that_a_column_holds_back_are_never_trained_on(name, column, marks):
+    rows = list(fields(4))
+    if name == "labels.csv":
+        images("photos/{i}.png", 4)
+        table(name, f"image,label,{column}", lambda one: f"{one['i']}.png,{one['pet']},{marks[one['half']]}", 4)
+    else:
+        pixels = noise(12, 8, 8)
+        pixels[:, 0, 0, 0] = [one["c"] for one in rows]
+        columns = {"label": [one["pet"] for one in rows], column: [marks[one["half"]] for one in rows]}
+        write_parquet(Path("set", name), pixels, **columns)
+    with pytest.raises(DataError, match="in each row of 'partition'") if column == "partition" else nullcontext():
+        assert_true_classes("set", PETS, 6, 6)
+
+
+def test_images_without_an_ending_are_not_left_out_in_silence():
+    images("{pet}/{i}.png")
+    images("{pet}/download-{i}", 1)
+    with pytest.raises(DataError, match="download-0 is an image"):
+        init_task("set")
+
+
+def test_placeholder_labels_make_no_test_split():
+    for split, label, start in (("train", "{c}", 0), ("test", "0", 15)):
+        images(split + "/{i}.png", start=start)
+        table(f"{split}.csv", "id,label", "{i}.png," + label, start=start)
+    with pytest.raises(DataError, match="placeholders"):
+        init_task("set")
+    assert_true_classes("set/train.csv", NUMBERS, 12, 3)

@@ -88,3 +88,7 @@ def test_outside_images_take_the_tasks_shape(tmp_path, channels, outside, shown)
     images = read(tmp_path, "a.npz", outside="other").outside
     assert images.classes == ("ants", "bees")
     np.testing.assert_array_equal(images.pixels, np.full((2, 6, 5, channels), shown))
+
+
+def test_binarised_bytes_are_black_and_white(tmp_path):
+    assert (read_arrays(tmp_path, noise() // 128).pixels.numpy() == noise() // 128 * 255).all()

@@ -18,7 +18,7 @@ def white_of(arrays: Iterable[NDArray[Any]], source: str) -> int:
     """The value of white that all of `arrays` share. A guess would change every result, so doubt is an error."""
     low, high, sixteen_bits = np.inf, -np.inf, False
     for array in arrays:
-        if array.dtype == np.uint8:
+        if array.dtype == np.uint8 and array.max() > 1:  # binarised images are bytes too
             return 255
         if array.dtype.kind not in "biuf":
             raise DataError(f"{source}: pixels must be numbers, not {array.dtype}.")
@@ -30,7 +30,7 @@ def white_of(arrays: Iterable[NDArray[Any]], source: str) -> int:
 
 
 def to_bytes(array: NDArray[Any], white: int, source: str) -> Pixels:
-    if array.dtype == np.uint8:
+    if array.dtype == np.uint8 and white > 1:
         return array
     values = array.astype(np.float32)
     _check_range(values.min(), values.max(), white, source)

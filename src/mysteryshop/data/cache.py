@@ -27,7 +27,7 @@ from mysteryshop.errors import DataError
 from mysteryshop.files import PARTIAL_SUFFIX, atomic_path, digest_of, write_atomically
 from mysteryshop.progress import console
 
-_VERSION = 2  # raise it when the same source would decode to other pixels, labels or classes
+_VERSION = 3  # raise it when the same source would decode to other pixels, labels or classes
 _SECOND = 10**9
 
 T = TypeVar("T")

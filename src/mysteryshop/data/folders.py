@@ -10,7 +10,7 @@ from pathlib import Path
 from mysteryshop.data.classes import Unlabelled, parse_labels
 from mysteryshop.data.label_files import MASK_FOLDERS, ImageFinder, LabelFile, Listing, list_labelled, parse_label_file
 from mysteryshop.data.paths import IMAGE_SUFFIXES, entries_of, files_under
-from mysteryshop.data.splits import SPLIT_NAMES, TRAIN_NAMES, Request, split_word
+from mysteryshop.data.splits import SPLIT_NAMES, TRAIN_NAMES, Request, reading, split_word
 
 Groups = dict[str, list[str]]  # image files, by the name of a folder
 
@@ -18,6 +18,8 @@ _STORAGE = re.compile(r"(jpeg)?images|imgs?|jpg|annotations|unlabell?ed|.*images
 _PORTION = re.compile(r"(.*[\W_])?(part|batch|shard|chunk|fold|set|dir|folder)[\W_]*\d+", re.I)
 _SUSPECT = re.compile(f"{_PORTION.pattern}|{MASK_FOLDERS.pattern}|test|testing|training|val|validation", re.I)
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers", ".mat")
+_SIDECARS = (".txt", ".xml", ".json")
+_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*|.{128}DICM", re.S)
 _AGREEMENT = 0.9  # a table that agrees this far with the folders only corrects or refines them
 
 
@@ -166,9 +168,18 @@ def _doubt(folder: Path, classes: Groups, count: int, in_split: bool) -> str | N
             return f"{folder / name} holds only further folders. Name the folder that holds a folder per class."
         if _SUSPECT.fullmatch(name) if members else entries_of(folder / name):
             return f"{folder / name} does not look like a class. Move it, or name a CSV file of images and labels."
+        if skipped := next(filter(_is_misnamed_image, entries_of(folder / name) if members else ()), None):
+            return f"{skipped.path} is an image, but would be left out. Save it under a name that ends in .png or .jpg."
     if count > 2 * sum(map(len, classes.values())):
         return f"Most images in {folder} are in no subfolder. Name a CSV file that labels them."
     return None
+
+
+def _is_misnamed_image(entry: os.DirEntry[str]) -> bool:
+    if entry.name.lower().endswith((*IMAGE_SUFFIXES, *_SIDECARS)) or not entry.is_file():
+        return False
+    with reading(entry.path), Path(entry).open("rb") as file:
+        return bool(_IMAGE_START.match(file.read(132)))
 
 
 def _listing(folder: Path, classes: Groups) -> Listing:

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from mysteryshop.data.classes import MAX_CLASSES, Labels, Unlabelled, parse_labels
 from mysteryshop.data.paths import IMAGE_SUFFIXES, files_under
-from mysteryshop.data.splits import Request, split_word
+from mysteryshop.data.splits import Request, marked_splits, split_word
 from mysteryshop.data.spreadsheets import Row, heading, read_rows, whole_number
 from mysteryshop.errors import DataError
 
 MASK_FOLDERS = re.compile(r"masks|trimaps|segmentations?|annotations?", re.I)
 _IMAGE_HEADING = re.compile(r"(image|img|file)?_?(file)?_?(name|path|id)|image|img|file")
 _LABEL_HEADING = re.compile(r"(fine_|class_)?(labels?|class|category|target)_?(id|name|index|idx)?|y")
-_BLANK = {"", "-1", "nan", "null", "n/a", "#n/a"}
+_BLANK = re.compile(r"(?i:|-1|nan|null|#?n/a)|NA|<NA>")  # 'na' is a syllable
 _ROWS_SAMPLED = 200
 
 
@@ -152,11 +152,10 @@ def parse_label_file(path: Path, finder: ImageFinder, request: Request) -> Label
     columns = {
         name: [cells[place] for _, cells in rows] for place, name in enumerate(header) if name and place != image
     }
-    split = next((name for name, cells in columns.items() if all(map(split_word, set(cells)))), None)
-    splits = columns.pop(split) if split else [""] * len(rows)
+    splits = _take_splits(table, columns) or [""] * len(rows)
     labels = _label_cells(table, columns, request) or [""] * len(rows)
     for (line, cells), label, part in zip(rows, labels, splits, strict=True):
-        found, label = finder.find(cells[image], path), "" if label.lower() in _BLANK else label
+        found, label = finder.find(cells[image], path), "" if _BLANK.fullmatch(label) else label
         if len(found) != 1:
             fault = (
                 f"could be {' or '.join(found[:2])}. Write its folder too" if found else "is not among the image files"
@@ -165,8 +164,19 @@ def parse_label_file(path: Path, finder: ImageFinder, request: Request) -> Label
         elif table.labels.setdefault(found[0], label) != label:
             table.note(DataError(f"{path}, line {line}: '{cells[image]}' already has another label."))
         elif part:
-            table.splits[found[0]] = part.lower()
+            table.splits[found[0]] = part
     return table
+
+
+def _take_splits(table: LabelFile, columns: dict[str, list[str]]) -> list[str] | None:
+    try:
+        for name, cells in columns.items():
+            if splits := marked_splits(name, cells, table.path):
+                del columns[name]
+                return splits
+    except DataError as error:
+        table.note(error)
+    return None
 
 
 def _label_cells(table: LabelFile, columns: dict[str, list[str]], request: Request) -> list[str] | None:

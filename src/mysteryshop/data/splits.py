@@ -1,7 +1,7 @@
 """What every reader gives: labels at once, and pictures one by one when asked."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +29,8 @@ _PREFERRED: dict[Role, tuple[str, ...]] = {
     "test": _TEST,
     "outside": ("outside", *TRAIN_NAMES, *_TEST),
 }
+_HELD_OUT = re.compile(r"h[eo]ld[\W_]?out|eval(uation)?|dev")
+_TRUTHS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
 
 
 class SeveralSplits(DataError):
@@ -48,8 +50,29 @@ def reading(what: object) -> Iterator[None]:
 
 def split_word(name: str) -> str | None:
     """Which split a name such as Final_Test, val2017 or trainLabels speaks of."""
-    words = [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-    return next((word for word in reversed(words) if word in SPLIT_NAMES), None)
+    return next((word for word in reversed(_words(name)) if word in SPLIT_NAMES), None)
+
+
+def marked_splits(column: str, cells: Sequence[object], table: object) -> list[str] | None:
+    """Each row's split, if this column says so: by names such as PublicTest, or as `is_valid` does."""
+    name, values = "_".join(_words(column)), {cell: str(cell) for cell in set(cells)}
+    flag = re.fullmatch(r"is_(train|test|val|holdout)[a-z]*(_[a-z]+)?", name)
+    if flag and all(value.lower() in _TRUTHS for value in values.values()):
+        sides = ("test", "train") if flag[1] == "train" else ("train", "test")
+        names = {cell: sides[_TRUTHS[value.lower()]] for cell, value in values.items()}
+    else:
+        names = {cell: re.sub("(?<=[a-z])(?=[A-Z])", "_", value).lower() for cell, value in values.items()}
+        if any(split_word(value) in TRAIN_NAMES for value in names.values()):
+            names = {cell: "test" if _HELD_OUT.fullmatch(value) else value for cell, value in names.items()}
+    if all(map(split_word, names.values())):
+        return [names[cell] for cell in cells]
+    if name in ("split", "partition") and len(values) > 1:
+        raise DataError(f"{table}: write 'train', 'validation' or 'test' in each row of '{column}', or remove it.")
+    return None
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 class Encoded(NamedTuple):

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, product
 from pathlib import Path
@@ -38,7 +39,9 @@ def read_rows(path: Path, *starts: Start) -> Iterator[Row]:
 
             yield from _from_records(enumerate(pq.read_table(path).to_pylist(), 1))
             return
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
+        with path.open("rb") as start:  # a spreadsheet's 'Unicode text' is UTF-16
+            encoding = "utf-16" if start.read(2) in (BOM_UTF16_LE, BOM_UTF16_BE) else "utf-8-sig"
+        with path.open(encoding=encoding, errors="replace") as file:
             if path.suffix.lower() == ".jsonl":
                 yield from _from_records(
                     (line := place, json.loads(text)) for place, text in enumerate(file, 1) if text.strip()

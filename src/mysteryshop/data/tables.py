@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mysteryshop.data.classes import Unlabelled, parse_labels
-from mysteryshop.data.splits import Column, Encoded, Request, Split, reading
+from mysteryshop.data.splits import TRAIN_NAMES, Column, Encoded, Request, Split, marked_splits, reading, split_word
 from mysteryshop.errors import DataError, suggest
 
 _USUAL_NAMES = {"image": ("img", "image"), "label": ("label", "labels", "fine_label")}
@@ -67,8 +68,26 @@ def _open(tables: Sequence[_Table], name: str, request: Request) -> Split:
     for table in tables:
         if not {image, label} <= set(table.schema.names) or table.class_names(label) != names:
             raise DataError(f"{table.name} and {first.name} differ in their columns or class names.")
-    labels = parse_labels([cell for table in tables for cell in table.cells(label)], f"{name} ({label})", names)
-    return Split(labels, lambda: (picture for table in tables for picture in _pictures(table, image)))
+    cells = [cell for table in tables for cell in table.cells(label)]
+
+    def rows(kept: list[bool]) -> Split:
+        labels = parse_labels(list(compress(cells, kept)), f"{name} ({label})", names)
+        return Split(labels, lambda: compress((one for table in tables for one in _pictures(table, image)), kept))
+
+    if splits := _marked_splits(tables, {image, label}, name):
+        return request.open_split(sorted(set(splits)), lambda split: rows([one == split for one in splits]), name)
+    return rows([True] * len(cells))
+
+
+def _marked_splits(tables: Sequence[_Table], taken: set[str], name: str) -> list[str] | None:
+    """Each row's split, if a column sets some rows apart from those for training."""
+    for field in tables[0].schema:
+        shared = all(field.name in table.schema.names for table in tables)
+        if shared and field.name not in taken and not (pa.types.is_nested(field.type) or _holds_files(field.type)):
+            splits = marked_splits(field.name, [cell for table in tables for cell in table.cells(field.name)], name)
+            if len({split_word(split) in TRAIN_NAMES for split in set(splits or ())}) == 2:
+                return splits
+    return None
 
 
 def _choose_column(table: _Table, content: Column, request: Request) -> str:

@@ -112,6 +112,8 @@ def init_task(
             undo.callback(path.unlink)
             file.write(draft_task(spec, architecture, backbone, network, images, count))
         task = load_task(path)
+        if not unsplit and len(task.data.test.labels.unique()) == 1:
+            raise DataError(f"All test images in {data} have one label, as placeholders do. Name the training split.")
         notes += _weaknesses(task)
         estimate = estimate_pool(task, device)
         undo.pop_all()
