@@ -93,7 +93,7 @@ def test_draws_do_not_count_even_if_the_constructor_seeds_them(project, monkeypa
 
 def test_an_order_and_a_cluster_get_the_files_that_the_architecture_opens(project, tmp_path):
     (project / "notes.json").write_text("{}")
-    order = write_order(project / "task.toml", tmp_path / "job")
+    order = write_order(project / "task.toml", tmp_path / "job", allow=["start.npy"])
     assert {"settings.json", "start.npy"} <= set(order.files)
     assert {path.name for path in source_files(project / "network.py")} == {"network.py", "settings.json", "start.npy"}
 
@@ -113,5 +113,14 @@ def test_an_order_is_refused_if_the_architecture_needs_what_it_cannot_carry(line
     save_file({}, project / "w.safetensors")
     edit(project / "network.py", "def build():", f"def build():\n    {line}")
     with pytest.raises(TaskError, match=message):
-        write_order(project / "task.toml", project / "job")
+        write_order(project / "task.toml", project / "job", allow=["start.npy"])
     assert not (project / "job").exists()
+
+
+@pytest.mark.parametrize("name", ["held-back.npz", ".env", "held-back.csv"])
+def test_a_hidden_file_or_one_of_data_is_sent_only_if_allowed(name, project):
+    contents = {".env": b"TOKEN=1", "held-back.csv": b"0," * 2**20}
+    (project / name).write_bytes(contents.get(name) or (project / "images.npz").read_bytes())
+    edit(project / "network.py", "def build():", f"def build():\n    (HERE / {name!r}).read_bytes()")
+    with pytest.raises(TaskError, match=f"--allow '{name}'"):
+        write_order(project / "task.toml", project / "job", allow=["start.npy"])

@@ -143,6 +143,7 @@ def _checked(path: Path, name: str, giveaways: Giveaways) -> bytes:
     if path.suffix == ".py":
         return _checked_module(path, name, giveaways)
     content = path.read_bytes()
+    giveaways.refuse_opaque(path, name, content)
     for number, line in enumerate(content.replace(b"\0", b"").decode(errors="replace").splitlines(), 1):  # or UTF-16
         giveaways.refuse(line, f"{path}, line {number},")
     return content

@@ -1,6 +1,7 @@
-"""Words and paths that would tell a provider that the order is a test, or whose it is."""
+"""Words, paths and files that would tell a provider that the order is a test, or more than it needs to know."""
 
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ _OUTSIDE_CLASS_NAMES = (
     *(r"references?", r"providers?", r"triggers?"),
 )
 _WORD_BREAK = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_LONGEST_TEXT = 2**20
 _HOME_FOLDER = r"(?<![\w.])(?:/home/|/Users/|[A-Za-z]:[\\/]+Users[\\/])[^\s'\"]*"
 
 
@@ -41,4 +43,13 @@ class Giveaways:
             raise TaskError(
                 f"{place} contains '{found}', which could give the test away. "
                 f"Change it, or if it is innocent, add --allow '{found}'."
+            )
+
+    def refuse_opaque(self, path: Path, name: str, content: bytes) -> None:
+        """Whoever reads the order would overlook a hidden file, and could not tell what a file of data holds."""
+        is_text = content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) or b"\0" not in content
+        if ("/." in f"/{name}" or not is_text or len(content) > _LONGEST_TEXT) and name not in self.allowed:
+            raise TaskError(
+                f"The order would carry {path}, which may hold test images or credentials. Make your code do without "
+                f"it, or if the provider may have it, add --allow '{name}'."
             )
