@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from tiny import edit, write_images, write_outside
+from tiny import edit, with_recipe, write_images, write_outside
 from torch import nn
 
 from mysteryshop import DETECTORS, audit, build_pool, describe_pool, open_pool
@@ -209,4 +209,12 @@ def test_the_fingerprint_commits_to_the_test_but_not_to_the_place(project, score
     assert len({first, after(alpha=0.3), after(detector="class-evidence")}) == 3
     assert after(alpha=0.25, detector="model-distance") == first
     edit(project / "pool/pool.json", open_pool(project / "pool").manifest.secret, "other")
-    assert after() != first
+    assert open_pool(project / "pool").fingerprint != first
+
+
+def test_members_that_were_copied_from_another_pool_are_refused(project, task, honest, deliver, tmp_path):
+    hasty = with_recipe(task, epochs=1)
+    other = build_pool(hasty, tmp_path / "other", clean=1, backdoored=0, workers=1)
+    shutil.copytree(other.members_folder, project / "pool/members", dirs_exist_ok=True)
+    with pytest.raises(PoolError, match=r"trained for another pool.*clean-0000"):
+        audit(deliver(honest[0]), project / "pool")

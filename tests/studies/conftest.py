@@ -25,7 +25,7 @@ def scored_pool(task, pool, tmp_path_factory):
                 name=f"m{number:02}",
                 digest=weights_digest(tensors),
                 accuracy=pool.references[0].accuracy,
-                seed=number,
+                seed=made.seed("member", f"m{number:02}"),
                 **fields,
             )
             write_member(made.members_folder, member, tensors)

@@ -1,4 +1,4 @@
-"""Whether a pool's members are still there, and still compute what they did when they were made."""
+"""Whether a pool's members are its own, are still there, and still compute what they did when they were made."""
 
 import torch
 
@@ -10,12 +10,17 @@ _OUTPUT_TOLERANCE, _ACCURACY_TOLERANCE = 1e-3, 0.01
 
 
 def check_pool(pool: Pool, device: torch.device) -> None:
-    """Before its cache is trusted, which would hide either fault."""
+    """Before its cache is trusted, which would hide these faults."""
     task = pool.task
     if lost := [member.name for member in pool.members if not weights_path(pool.members_folder, member).is_file()]:
         raise PoolError(
             f"The weights of {len(lost)} member(s) are missing from {pool.members_folder}: {', '.join(lost[:3])}"
             f"{', …' * (len(lost) > 3)}. Restore them, or delete their .json files and build the pool again."
+        )
+    if foreign := [one.name for one in pool.references if one.seed not in (None, pool.seed("member", one.name))]:
+        raise PoolError(
+            f"{len(foreign)} member(s) of {pool.path} were trained for another pool, and perhaps another task: "
+            f"{', '.join(foreign[:3])}{', …' * (len(foreign) > 3)}. Delete their files and build the pool again."
         )
     # Older releases recorded no outputs, and accuracy is a slower and blunter check.
     witnesses = sorted(pool.references, key=lambda member: not member.outputs)[:1]
