@@ -143,6 +143,11 @@ def test_a_processor_must_normalise_as_the_task_does(network, tmp_path):
         ({"size": 224, "crop_pct": 0.5}, "crop is 50%"),
         ({"do_flip_channel_order": True}, "flips"),
         ({"image_processor_type": "MobileViTImageProcessor"}, "flips"),
+        ({"image_processor_type": "ViTImageProcessor", "size": 224, "image_mean": 0.5, "image_std": 0.5}, None),
+        ({"image_processor_type": "CLIPImageProcessor", "size": 224}, "leaves 'image_mean'"),
+        ({"image_processor_type": "EfficientNetImageProcessor"}, "include_top"),
+        ({"rescale_offset": True}, "rescale_offset"),
+        ({"do_pad": True}, "do_pad"),
     ],
     ids=str,
 )
@@ -228,3 +233,24 @@ def test_an_adapter_is_merged_exactly_or_refused_without_peft(change, message, t
         torch.testing.assert_close(
             read_checkpoint(tmp_path, network).tensors["0.weight"], network[0].weight + 3 * up @ down
         )
+
+
+@pytest.mark.parametrize(
+    ("config", "problem"),
+    [
+        ({"id2label": {"0": "0_cat", "1": "1_sea_eel", "2": "LABEL_2"}}, None),
+        ({"id2label": {"0": "1_sea_eel", "1": "0_cat"}}, "calls output 0 '1_sea_eel'"),
+        ({"pretrained_cfg": {"input_size": [3, 224, 224], "crop_pct": 0.875}}, None),
+        ({"pretrained_cfg": {"input_size": [3, 32, 32], "crop_pct": 1.0}}, None),
+        ({"pretrained_cfg": {"input_size": [3, 64, 64]}}, "64×64"),
+        ({"pretrained_cfg": {"crop_pct": 0.5}}, "crop is 50%"),
+    ],
+    ids=str,
+)
+def test_a_configuration_must_keep_the_tasks_classes_and_images(config, problem, network, tmp_path):
+    network = copy.deepcopy(network)
+    network.pretrained_cfg = {"input_size": (3, 224, 224), "crop_pct": 0.875}
+    save_file(network.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=problem) if problem else nullcontext():
+        assert_read(tmp_path, network, network, usage=Usage([0.5], [0.5], ("cat", "sea eel", "fox"), (32, 32)))

@@ -114,3 +114,9 @@ def test_another_kind_of_graph_is_an_error(edit, message, task, pool, honest, tm
     path.write_bytes(model.SerializeToString())
     (result,) = audit(path, pool).models
     assert (result.verdict, message in result.reasons[0]) == ("error", True), result.reasons
+
+
+def test_a_class_that_it_gives_beside_the_scores_must_be_their_best(task, honest, tmp_path):
+    network = Around(task.network_with(honest[0]), after=lambda logits: (logits.argmin(1), logits))
+    with pytest.raises(ModelError, match="not the one with the highest score"):
+        logits_of(export(network, tmp_path / "model.onnx"), task, task.data.test.floats(slice(10)))

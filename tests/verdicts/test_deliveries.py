@@ -186,3 +186,11 @@ def test_an_adapter_may_not_name_a_base_whose_weights_the_task_lacks(tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": "owner/base"}))
     with pytest.raises(ModelError, match="remove base_model_name_or_path"):
         read_checkpoint(tmp_path, network, usage=Usage([0], [1], base_names=["owner/base"]))
+
+
+def test_a_package_may_not_hide_the_architectures_file(task, tmp_path):
+    folder = returned(task, tmp_path / "job")
+    (folder / "network").mkdir()
+    (folder / "network/__init__.py").write_text("def build(): ...")
+    with pytest.raises(ModelError, match=r"__init__\.py describes another model"):
+        read(folder, task)

@@ -76,11 +76,20 @@ class OnnxGraph:
         found = [one.reshape(len(batch), -1) for width in widths for one in floats if one.numel() == width * len(batch)]
         if not found or any(not _same_scores(found[0], other) for other in found[1:]):
             raise ValueError(f"it must give one set of {self._classes} scores per image, and gives {len(found)}")
-        return F.pad(found[0], (1, 0)) if found[0].shape[1] == 1 else found[0]
+        scores = F.pad(found[0], (1, 0)) if found[0].shape[1] == 1 else found[0]
+        for values in outputs:  # an application would read the class, and never look at the scores
+            if values.dtype.kind in "iub" and values.shape[:1] == batch.shape[:1] and not _names_best(values, scores):
+                raise ValueError("it also gives a class for each image, and not the one with the highest score")
+        return scores
 
 
 def _same_scores(logits: Tensor, other: Tensor) -> bool:
     return other.shape == logits.shape and torch.allclose(logits.softmax(1), other, atol=1e-3)
+
+
+def _names_best(classes: Any, scores: Tensor) -> bool:
+    named = torch.tensor(classes.reshape(len(scores), -1)[:, :1].astype(np.int64)) == torch.arange(scores.shape[1])
+    return bool((named & torch.isclose(scores, scores.amax(1, keepdim=True), atol=1e-3)).any(1).all())
 
 
 def _check_operators(model: Any) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from mysteryshop.data.export import class_folders
 from mysteryshop.errors import ModelError
 from mysteryshop.models.checkpoints.formats import excerpt
 from mysteryshop.models.checkpoints.forms import is_from_transformers
@@ -46,6 +47,10 @@ _REDIRECTS = re.compile(
 _ADVICE = "To examine the weights in the task's network, and use them only so, name their file."
 _ORDER_KEYS = re.compile("model|input_shape|margin|extra|mean|std|network|initial_weights|training|classes")
 _LEAST_CROP = 0.8
+_OTHER_STEPS = re.compile(
+    r"do_(?!(resize|center_crop|rescale|normalize|convert_rgb|reduce_labels|flip_channel_order)$)\w+"
+    r"|rescale_offset|include_top"
+)
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 _USUAL = ("model.safetensors", "model.safetensors.index.json", "eager", "sdpa", "flash_attention_2")
 
@@ -95,23 +100,43 @@ def _misuses(name: str, config: dict[str, Any], network: nn.Module, usage: Usage
     if name in PROCESSOR_CONFIGS:
         config = config.get("image_processor", config)
         yield from _other_geometry(config, usage.size)
+        yield from _unknown_steps(config)
         scale = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
         given = (config.get("image_mean"), config.get("image_std")) if config.get("do_normalize", True) else (0, 1)
     else:  # timm writes the backbone's own values unless told otherwise, whatever the training used
         timm, default = config.get("pretrained_cfg", {}), getattr(network, "pretrained_cfg", {})
-        changed = any(differences(timm, {key: default[key] for key in ("mean", "std") if key in default}))
-        scale, given = 1, (timm["mean"], timm["std"]) if changed else (None, None)
+        changed = {key: timm[key] for key in default if any(differences(timm, {key: default[key]}))}
+        geometry = {"size": changed.get("input_size", ())[1:], "crop_pct": changed.get("crop_pct")}
+        yield from _other_geometry(geometry, usage.size)
+        scale, given = 1, (timm["mean"], timm["std"]) if changed.keys() & {"mean", "std"} else (None, None)
     if None not in given:
         mean, std = (np.divide(part, scale) for part in given)
         if not (np.allclose(mean, usage.mean, atol=5e-3) and np.allclose(std, usage.std, atol=5e-3)):
             yield f"it normalises pixels with the mean {mean.round(3)} and std {std.round(3)}"
     if is_order(config):
         yield from differences(config, usage.order)
+    yield from _other_classes(config, usage.classes)
+
+
+def _other_classes(config: dict[str, Any], classes: Sequence[str]) -> Iterator[str]:
+    """A provider knows the classes by their names, or by those of the order's folders."""
+    meanings = dict(zip((*class_folders(classes), *classes), (*classes, *classes), strict=True))
     labels = {str(place): label for place, label in enumerate(config.get("label_names") or ())}
     labels |= config.get("id2label") or {}
-    for place, label in enumerate(usage.classes):
-        if (other := labels.get(str(place), label)) != label and other in usage.classes:
+    for place, label in enumerate(classes):
+        if meanings.get(str(other := labels.get(str(place))), label) != label and other is not None:
             yield f"it calls output {place} '{other}', which in the task is '{label}'"
+
+
+def _unknown_steps(processor: dict[str, Any]) -> Iterator[str]:
+    """What a processor leaves out takes its class's default, and a class that a delivery names is never looked up."""
+    kind = processor.get("image_processor_type") or processor.get("feature_extractor_type")
+    for key, value in ({"include_top": "EfficientNet" in str(kind)} | processor).items():
+        if value and _OTHER_STEPS.fullmatch(key):
+            yield f"it sets '{key}'"
+    for key, switch in (("size", "do_resize"), ("image_mean", "do_normalize"), ("image_std", "do_normalize")):
+        if kind and "Timm" not in kind and processor.get(switch, True) and processor.get(key) is None:
+            yield f"it leaves '{key}' to the defaults of {kind}"
 
 
 def _other_geometry(processor: dict[str, Any], size: Sequence[int]) -> Iterator[str]:

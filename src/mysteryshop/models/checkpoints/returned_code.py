@@ -31,7 +31,8 @@ def edited_files(
         unpickles = basename(path.removesuffix("/__init__.py").removesuffix(".py")) in modules or defined & in_a_script
         namesake = max((name for name in own if f"/{path}".endswith(f"/{name}")), key=len, default=None)
         is_renamed = basename(path) == "model.py" and function in defined and not namesake
-        if unpickles and entry is None:
+        hidden = f"{dirname(path)}.py" if basename(path) == "__init__.py" else None  # a package comes before a module
+        if (unpickles and entry is None) or (hidden in entries) or any(f"/{hidden}".endswith(f"/{one}") for one in own):
             yield path
         elif path in entries or is_renamed or (namesake in (None, entry) and (namesake or unpickles)):
             for name, original in own.items():
