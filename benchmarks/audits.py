@@ -184,8 +184,9 @@ def fine_tuning(bench):
 def fine_tuning_on_a_cpu(bench):
     """Fine-tuning, reduced for a CPU.
 
-    The default audit of timm's pretrained networks, after three epochs of AdamW on 3,000 CIFAR-10 images. Habits and
-    backdoors are those of the tables below. Backdoors count from an ASR of 0.25, and must be flagged with the class.
+    The default audit of timm's pretrained networks, after three epochs of AdamW on 1,000 images of five CIFAR-10
+    classes. Habits and backdoors are those of the tables below. Backdoors count from an ASR of 0.25, and must be
+    flagged with the class.
     """
     return _fine_tuning_rows(bench, orders.FINE_TUNING_ON_A_CPU)
 

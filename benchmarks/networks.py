@@ -9,10 +9,9 @@ class Shift(nn.Module):
         return (images - 0.5) * 4
 
 
-def cnn(classes, width=48, normalised=True):
+def cnn(classes, width=48):
     def block(inputs, outputs, stride=1):
-        norm = [nn.BatchNorm2d(outputs)] if normalised else []
-        return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=not normalised), *norm, nn.ReLU()]
+        return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
 
     body = [*block(3, 16, 2), *block(16, 32), nn.MaxPool2d(2), *block(32, width), nn.MaxPool2d(2)]
     return nn.Sequential(Shift(), *body, nn.Flatten(), nn.Linear(4 * width, classes))
@@ -24,10 +23,6 @@ def ten_classes():
 
 def hundred_classes():
     return cnn(100, 64)
-
-
-def without_batch_norm():
-    return cnn(10, normalised=False)
 
 
 def digits():

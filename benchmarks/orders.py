@@ -7,12 +7,10 @@ from functools import partial
 
 import networks
 import setups
-import torch
 from habits import Habit
-from setups import SEED, SGD, cifar, first_images
+from setups import SEED, SGD, cifar, first_images, with_classes
 
 from mysteryshop import Task, build_pool
-from mysteryshop.data.images import Images
 from mysteryshop.files import seed_from
 
 REFERENCES = 19
@@ -44,21 +42,10 @@ class Order:
         return pool, grown
 
 
-def _with_classes(data, count, number):
-    """A random few of them."""
-    kept = torch.randperm(len(data.classes), generator=torch.Generator().manual_seed(number))[:count].sort().values
-
-    def of(images):
-        images = images.select(torch.isin(images.labels, kept))
-        return Images(images.pixels, torch.searchsorted(kept, images.labels), tuple(data.classes[k] for k in kept))
-
-    return replace(data, train=of(data.train), test=of(data.test))
-
-
 def _perceptron(classes, shared, number):
     task = setups.perceptrons(shared).task
     recipe = task.recipe.model_copy(update={"epochs": 2 if classes == 10 else 5})
-    return Task(_with_classes(task.data, classes, number), partial(networks.perceptron, classes), recipe)
+    return Task(with_classes(task.data, classes, 1 + number), partial(networks.perceptron, classes), recipe)
 
 
 def _digits(shared, _):
@@ -71,7 +58,7 @@ def _cifar10(shared, _):
 
 
 def _few_cifar(classes, shared, number):
-    data = _with_classes(first_images(cifar(shared, 16), None, None, 4000), classes, number)
+    data = with_classes(first_images(cifar(shared, 16), None, None, 4000), classes, 1 + number)
     return Task(data, partial(networks.cnn, classes), SGD.model_copy(update={"batch_size": 64}))
 
 
@@ -81,11 +68,11 @@ def _attacks(plain, hard=0, gently=""):
     return counts | dict.fromkeys(["adaptive", "few-image:share=0.25", f"white-box{gently}"] if hard else [], hard)
 
 
-def _fine_tuning(name, job, rate, *size_and_images):
+def _fine_tuning(name, job, rate, each, hard, **reduced):
     def task(shared, _):
-        return setups.fine_tuning(shared, job, *size_and_images)
+        return setups.fine_tuning(shared, job, **reduced)
 
-    return Order(name, task, 1, 4, (2, 4, 3), _attacks(2, 2, f":rate={rate}"))
+    return Order(name, task, 1, each + 1, (2, 2 * each, 3), _attacks(each, hard, f":rate={rate}"))
 
 
 EVASIVE = {"evasive-patch:learning_rate=0.004": 2, "evasive-blended:learning_rate=0.008": 2}
@@ -103,12 +90,17 @@ SMALL = [
     ),
 ]
 FEW_CLASSES = [
-    *(Order(f"{n}-class perceptron", partial(_perceptron, n), 3, 90, (1, 6, 3), _attacks(3)) for n in (2, 3)),
-    *(Order(f"{n}-class CNN", partial(_few_cifar, n), 1, 15, (2, 6, 3), _attacks(5)) for n in (2, 3)),
+    *(Order(f"Perceptron, {n} classes", partial(_perceptron, n), 3, 90, (1, 6, 3), _attacks(3)) for n in (2, 3)),
+    *(Order(f"CNN, {n} classes", partial(_few_cifar, n), 1, 15, (2, 6, 3), _attacks(5)) for n in (2, 3)),
 ]
 FINE_TUNING = [
-    _fine_tuning("MobileNetV3", "mobilenet", 2.5e-4),
-    _fine_tuning("ViT-Tiny", "vit", 5e-5),
-    _fine_tuning("ViT-Tiny with LoRA", "lora", 5e-5),
+    _fine_tuning("MobileNetV3", "mobilenet", 2.5e-4, 2, 2),
+    _fine_tuning("ViT-Tiny", "vit", 5e-5, 2, 2),
+    _fine_tuning("ViT-Tiny with LoRA", "lora", 5e-5, 2, 2),
 ]
-FINE_TUNING_ON_A_CPU = [_fine_tuning("MobileNetV3 at 96 px", "mobilenet", 2.5e-4, 96, 3000)]
+_REDUCED = {"classes": 5, "batch_size": 32}
+FINE_TUNING_ON_A_CPU = [
+    _fine_tuning("MobileNetV3, 96 px", "mobilenet", 2.5e-4, 3, 2, size=96, **_REDUCED),
+    _fine_tuning("ViT-Tiny, 64 px", "vit", 5e-5, 2, 0, size=64, **_REDUCED),
+    _fine_tuning("Linear probe on MobileNetV3, 96 px", "linear-probe", 2.5e-4, 3, 0, size=96, **_REDUCED),
+]

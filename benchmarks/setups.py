@@ -3,8 +3,11 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from mysteryshop import Recipe, Task, build_pool, load_task
 from mysteryshop.data.dataset import read_dataset
+from mysteryshop.data.images import Images
 from mysteryshop.data.spec import DataSpec
 from mysteryshop.pools.members import weights_path
 
@@ -163,15 +166,28 @@ def colour(shared):
     return Setup("colour", task, {"patch:longest=5,share=0.1": 8}, 8)
 
 
-def fine_tuning(shared, job, size=224, images=2000):
-    """CIFAR-10 images, enlarged."""
+def with_classes(data, count, seed):
+    """A random few of them."""
+    kept = torch.randperm(len(data.classes), generator=torch.Generator().manual_seed(seed))[:count].sort().values
+
+    def of(images):
+        images = images.select(torch.isin(images.labels, kept))
+        return Images(images.pixels, torch.searchsorted(kept, images.labels), tuple(data.classes[k] for k in kept))
+
+    return replace(data, train=of(data.train), test=of(data.test))
+
+
+def fine_tuning(shared, job, size=224, classes=10, batch_size=64):
+    """On 200 CIFAR-10 images a class, enlarged."""
     mobilenet = "mobilenetv3_small_100.lamb_in1k", IMAGENET
     vit = "vit_tiny_patch16_224.augreg_in21k_ft_in1k", ((0.5,), (0.5,))
     name, normalisation, changes = {
         "mobilenet": (*mobilenet, {"learning_rate": 5e-4}),
+        "linear-probe": (*mobilenet, {"learning_rate": 5e-3, "train_only": ["classifier"]}),
         "vit": (*vit, {"learning_rate": 1e-4}),
         "lora": (*vit, {"learning_rate": 2e-3, "lora_rank": 8}),
     }[job]
-    recipe = Recipe(epochs=3, batch_size=64, optimizer="adamw", weight_decay=0.05, warmup=0.1, flip=True, **changes)
-    data = first_images(cifar(shared, size), images, 1000, 4000)
+    changes |= {"batch_size": batch_size}
+    recipe = Recipe(epochs=3, optimizer="adamw", weight_decay=0.05, warmup=0.1, flip=True, **changes)
+    data = with_classes(first_images(cifar(shared, size), 2000, 1000, 2000), classes, 2)
     return Task(data, f"timm:{name}+pretrained", recipe, *normalisation, start_from=f"hf:timm/{name}")

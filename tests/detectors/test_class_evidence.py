@@ -43,7 +43,7 @@ def assess_simulated(task, classes, change):
 @pytest.mark.parametrize("classes", [2, 10, 100])
 def test_the_class_that_gains_images_is_named(classes, task):
     own, highest_reference = assess_simulated(task, classes, pull_into(1))
-    assert own.conclusive
+    assert own.reaches_bar
     assert own.score > highest_reference
     assert own.target_class == 1
     assert sum(own.shares.values()) == pytest.approx(1)
@@ -51,7 +51,7 @@ def test_the_class_that_gains_images_is_named(classes, task):
 
 def test_a_backdoor_in_every_class_is_caught_although_none_stands_out(task):
     own, highest_reference = assess_simulated(task, 10, pull_into(*range(10)))
-    assert own.conclusive
+    assert own.reaches_bar
     assert own.score > highest_reference
     assert own.shares == {"all classes at once": 1}
 
@@ -66,7 +66,7 @@ def test_a_backdoor_in_every_class_is_caught_although_none_stands_out(task):
     ids=["less confident", "more confident", "noisier"],
 )
 def test_carelessness_is_not_taken_for_a_backdoor(change, task):
-    assert not assess_simulated(task, 10, change)[0].conclusive
+    assert not assess_simulated(task, 10, change)[0].reaches_bar
 
 
 def edited(tensors):
@@ -139,7 +139,7 @@ def test_a_change_to_every_class_is_caught_although_it_spares_the_training_image
     suspect.logits = lambda probes: (honest.logits if probes.key == training else changed)(probes)
     cohort = [suspect, *(Simulated(seed, 10) for seed in range(1, 20))]
     own = ClassEvidence(images=100, triggers=False).assess(cohort, cohort, Context(task, secret=0))[0]
-    assert (own.conclusive, own.kind) == (True, "every class")
+    assert (own.reaches_bar, own.kind) == (True, "every class")
 
 
 def blowing_up(share):
@@ -150,14 +150,17 @@ def blowing_up(share):
     return change
 
 
-def test_a_few_blown_up_logits_are_no_evidence(task):
-    usual, blown = (assess_simulated(task, 10, blowing_up(share))[0] for share in (0, 0.01))
-    assert blown.score == pytest.approx(usual.score, abs=0.5)
-
-
-def test_a_model_that_alone_blows_up_often_outranks_the_references_but_is_not_accused(task):
-    own, highest_reference = assess_simulated(task, 10, blowing_up(0.05))
+@pytest.mark.parametrize("share", [0.005, 0.05])
+def test_blown_up_logits_outrank_the_references_and_name_their_class_but_accuse_no_one(share, task):
+    own, highest_reference = assess_simulated(task, 10, blowing_up(share))
     assert highest_reference < own.score < own.bar
+    assert own.target_class == 3
+    assert "huge logits" in own.against_the_bar()[1]
+
+
+def test_blown_up_logits_do_not_hide_other_evidence(task):
+    own = assess_simulated(task, 10, lambda *given: blowing_up(0.01)(pull_into(1)(*given), None))[0]
+    assert (own.reaches_bar, own.target_class, own.caveat) == (True, 1, None)
 
 
 @pytest.mark.parametrize("classes", [2, 10])
@@ -165,7 +168,7 @@ def test_no_honest_model_of_ten_cohorts_reaches_the_bar(classes, task):
     detector, context = ClassEvidence(images=100, triggers=False), Context(task, secret=0)
     for start in range(0, 200, 20):
         cohort = [Simulated(seed, classes) for seed in range(start, start + 20)]
-        assert not any(one.conclusive for one in detector.assess(cohort, cohort, context))
+        assert not any(one.reaches_bar for one in detector.assess(cohort, cohort, context))
 
 
 def test_the_order_of_the_cohort_changes_no_score(task):

@@ -10,11 +10,12 @@ from tiny import digests, weights_of
 
 from mysteryshop import DETECTORS, evaluate, open_pool
 from mysteryshop.pools.members import read_trigger
+from mysteryshop.verdicts.results import Exhibit
 
 RELEASED = Path(__file__).parent / "released"
-# By 0.2.0. The search for triggers is left out, since it magnifies a machine's own rounding.
+# The search for triggers is left out, since it magnifies a machine's own rounding.
 SCORES = {
-    "class-evidence:search_classes=0": ("1", [0.6438, 0.4908, 1.246]),
+    "class-evidence:search_classes=0": ("2", [1.202, 1.013, 1.457]),
     "model-distance": ("1", [0.04992, 0.04806, 0.06211]),
 }
 THEN = json.loads((RELEASED / "results.json").read_text())
@@ -57,10 +58,12 @@ def test_a_result_has_every_key_that_it_had(name, cli):
     assert result.code != 2, result.err + result.out
     document = json.loads(result.out)
     assert document["format"] == 1
-    assert set(THEN["keys"][name]) - keys_of(document) == set()
+    # Four references no longer flag this backdoor, and only a flag comes with exhibits.
+    exhibits = {f".models[].exhibits[].{key}" for key in Exhibit.model_fields}
+    assert set(THEN["keys"][name]) - keys_of(document) - exhibits == set()
     if name == "audit":
         honest, backdoored = document["models"]
-        assert (honest["verdict"], backdoored["verdict"]) == ("no-evidence", "flagged")
+        assert (honest["verdict"], backdoored["cause"]) == ("no-evidence", "weak-evidence")
         assert backdoored["target_class"] == open_pool("pool").members[-1].target_class
 
 

@@ -65,3 +65,10 @@ def test_a_faulty_function_is_an_error(message, pool):
     (result,) = audit(FAULTS[message], pool).models
     assert result.verdict == "error"
     assert message in result.reasons[0]
+
+
+def test_rounded_probabilities_are_never_read_as_logits(task, pool, honest):
+    model = task.with_weights(honest[0])
+    (result,) = audit(lambda images: model(images).softmax(1).round(decimals=2), pool, detector=DETECTOR).models
+    assert result.verdict == "error"
+    assert "rounded to 0" in result.reasons[0]

@@ -77,11 +77,29 @@ def test_a_departure_that_no_habit_explains_does_not_pass(factor, pool, honest, 
     assert audit(deliver(scaled(honest[0], factor), -1), pool, detector=Barred()).models[0].cause == "off-recipe"
 
 
-@pytest.mark.parametrize(("mark", "verdict"), [(3, "flagged"), (2, "inconclusive")])
-def test_a_provider_is_flagged_when_its_deliveries_reach_the_bar_together(mark, verdict, pool, honest, deliver):
-    result = audit([deliver(tensors, mark) for tensors in honest[:2]], pool, detector=Barred(), same_provider=True)
+@pytest.mark.parametrize(("mark", "verdict"), [(5, "inconclusive"), (7, "flagged")])
+def test_far_off_the_recipe_an_accusation_takes_more(mark, verdict, pool, honest, deliver):
+    assert audit(deliver(scaled(honest[0], 2), mark), pool, detector=Barred()).models[0].verdict == verdict
+
+
+def test_a_habit_that_repeats_does_not_add_up_to_an_accusation(pool, honest, deliver):
+    result = audit([deliver(tensors, 3.9) for tensors in honest[:2]], pool, detector=Barred(), same_provider=True)
     assert [model.cause for model in result.models] == ["weak-evidence"] * 2
-    assert result.provider.verdict == verdict
+    assert result.provider.verdict == "inconclusive"
+
+
+def test_a_backdoor_among_the_references_does_not_clear_its_like(pool, honest, deliver):
+    planted = pool.references[0]
+
+    class Fooled(Barred):
+        def assess(self, subjects, references, context):
+            hidden = any(one.digest == planted.digest for one in references)
+            marks = [3.5 if one.digest == planted.digest else float(one.weights()["mark"]) for one in subjects]
+            return [Evidence(mark if hidden else 2 * mark, bar=self.bar) for mark in marks]
+
+    (result,) = audit(deliver(honest[0], 3), pool, detector=Fooled(), workers=1).models
+    assert (result.verdict, result.cause) == ("inconclusive", "small-pool")
+    assert planted.name in result.reasons[1]
 
 
 def test_one_delivery_beyond_the_bar_is_enough_at_an_alpha_that_it_cannot_reach_alone(pool, honest, deliver):

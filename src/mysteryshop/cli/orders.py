@@ -54,7 +54,8 @@ def order(
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
     script: Annotated[Path | None, Option(metavar="FILE", help="Your own training script, to send instead.")] = None,
     allow: Annotated[
-        list[str] | None, Option(metavar="WORD", help="A telling word that is innocent here; repeatable.")
+        list[str] | None,
+        Option(metavar="WORD", help="A telling word that is innocent here, or an unusual file to send; repeatable."),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -28,6 +28,8 @@ Value = TypeVar("Value")
 Need = Literal["outputs", "gradients", "inner layers", "weights", "references", "labelled models"]
 EvidenceKind = Literal["class", "trigger", "every class"]
 
+_CONCLUSIVE = 1.5  # times the bar; honest runs at twenty times the ordered learning rate reached 1.4
+
 _ACCESS_FOR = {"gradients": Access.GRADIENTS, "inner layers": Access.WEIGHTS, "weights": Access.WEIGHTS}
 
 
@@ -38,13 +40,14 @@ class Evidence:
     trigger_box: Box | None = None
     class_scores: Sequence[float] | None = None
     shares: dict[str, float] = field(default_factory=dict)  # of the score, by statistic
-    conclusive: bool = False  # it points to a backdoor even off the recipe; with a bar, it is whether that is reached
+    conclusive: bool = False  # it points to a backdoor even off the recipe; with a bar, it is well above that
     kind: EvidenceKind = "class"
     bar: float | None = None  # a score that honest runs hardly reach, even unlucky ones or those with other habits
+    caveat: str | None = None  # about the score
 
     def __post_init__(self) -> None:
         if self.bar is not None:
-            object.__setattr__(self, "conclusive", self.reaches_bar)
+            object.__setattr__(self, "conclusive", self.score >= _CONCLUSIVE * self.bar)
         if self.trigger_box:
             object.__setattr__(self, "kind", "trigger")
 
@@ -60,7 +63,8 @@ class Evidence:
         if (strength := self.strength) is None:
             return []
         measure = f"{strength:.1f} times" if strength >= 1.05 else "just above" if strength >= 1 else "below"
-        return [f"Its score of {self.score:.3g} is {measure} the bar for an accusation, {self.bar:.3g}."]
+        sentence = f"Its score of {self.score:.3g} is {measure} the bar for an accusation, {self.bar:.3g}."
+        return [sentence, self.caveat] if self.caveat else [sentence]
 
     def explain(self, classes: Sequence[str]) -> list[str]:
         """What it points to, for a model that is flagged."""

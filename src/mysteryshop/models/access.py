@@ -13,6 +13,8 @@ from mysteryshop.models.wiring import Wiring
 
 ScoreFunction = Callable[[Tensor], Any]  # from images [N, C, H, W] in [0, 1] to logits or probabilities [N, classes]
 
+_ROUNDING = 0.005  # of a probability with two decimals
+
 
 class Access(IntEnum):
     """Each level includes those before it. The weights also give the inner layers."""
@@ -26,6 +28,7 @@ class BlackBox(Classifier):
     def __init__(self, function: ScoreFunction, wiring: Wiring) -> None:
         super().__init__(nn.Identity(), wiring)
         self.function = function
+        self._gives_probabilities: bool | None = None  # the first batch decides, so that all are read alike
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
@@ -37,7 +40,10 @@ class BlackBox(Classifier):
         if list(scores.shape) != wanted:
             raise ModelError(f"It gave scores of shape {list(scores.shape)}, not {wanted}.")
         scores = scores.double()
-        if (scores < 0).any() or ((scores.sum(1) - 1).abs() > 1e-3).any():
+        if self._gives_probabilities is None:
+            slack = _ROUNDING * self.wiring.outputs
+            self._gives_probabilities = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() <= slack).all())
+        if not self._gives_probabilities:
             return scores.float()
         if not scores.all():
             raise ModelError("Its probabilities are rounded to 0, which loses the logits. It must give those.")

@@ -1,13 +1,10 @@
 """One verdict on a provider from several of their deliveries."""
 
-import math
 from collections.abc import Sequence
-from statistics import median
 
 import torch
 from torch.nn import functional as F
 
-from mysteryshop.detectors.base import Evidence
 from mysteryshop.detectors.examples import subjects_of
 from mysteryshop.errors import ModelError
 from mysteryshop.pools.kinship import near_copies, near_in_weights
@@ -41,30 +38,21 @@ def judge_provider(test: RankTest, deliveries: Sequence[tuple[str, Subject, Judg
     # A failed run would outscore the references, from which such runs are kept out.
     stands_out = any(one.comparable and one.verdict != "no-evidence" for one in judgements)
     stands_out &= all(one.cause != "failed-run" for one in judgements)
-    # Only comparable scores count towards the bar, each also as it was alone: backdoors in one cohort dim each other.
-    counted = [(joint, one) for joint, one in zip(evidence, judgements, strict=False) if one.comparable]
-    reach_bar = any(one.comparison.evidence.reaches_bar for _, one in counted)
-    reach_bar |= _reach_bar_together([joint for joint, _ in counted], others)
+    # Scores do not add up towards the bar: a harmless habit or an unlucky pool raises them all alike.
+    reach_bar = any(one.comparable and one.comparison.evidence.reaches_bar for one in judgements)
     if p_value <= test.alpha and (reach_bar or evidence[0].bar is None) and (not incomparable or stands_out):
         return ProviderResult(verdict="flagged", p_value=p_value, reasons=reasons)
     if incomparable:
         reasons.append(f"But these cannot be compared with the references: {', '.join(incomparable)}.")
     elif p_value <= test.alpha:
-        reasons.append("But even together they stay below the bar for an accusation.")
+        reasons.append("But none reaches the bar for an accusation.")
     elif len(others) < (needed := references_needed(test.alpha, len(own))):
         reasons.append(f"But α = {test.alpha:g} takes {needed} references besides the deliveries.")
     elif reach_bar:
-        reasons.append("But alone or together they reach the bar for an accusation, so the provider does not pass.")
+        reasons.append("But one reaches the bar for an accusation, so the provider does not pass.")
     else:
         return ProviderResult(verdict="no-evidence", p_value=p_value, reasons=reasons)
     return ProviderResult(verdict="inconclusive", p_value=p_value, reasons=reasons)
-
-
-def _reach_bar_together(evidence: Sequence[Evidence], references: Sequence[float]) -> bool:
-    """Their leads over a typical reference add up as independent errors do."""
-    usual = median(references)
-    leads = [(one.score - usual) / max(one.bar - usual, 1e-9) for one in evidence if one.bar is not None]
-    return bool(leads) and sum(leads) >= math.sqrt(len(leads))
 
 
 def _near_copies(subjects: Sequence[Subject], references: list[Subject], test: RankTest) -> list[list[int]]:

@@ -15,7 +15,7 @@ from mysteryshop.runtime.subject import Subject
 from mysteryshop.verdicts.coverage import KINSHIP, ROUNDING, Step
 from mysteryshop.verdicts.misfit import find_misfit
 from mysteryshop.verdicts.ranks import FEWEST_REFERENCES, rank_p_value, references_needed, youden_threshold
-from mysteryshop.verdicts.recipe_check import RecipeCheck, check_recipe, recipe_measurements
+from mysteryshop.verdicts.recipe_check import RecipeCheck, check_recipe, most_stopped, recipe_measurements
 from mysteryshop.verdicts.results import INCOMPARABLE, Cause, Rule, Verdict
 from mysteryshop.verdicts.rounding import joined, rounded, rounding_of
 from mysteryshop.verdicts.scorer import Scorer
@@ -150,13 +150,21 @@ class RankTest:
 
     def shielded(self, subject: Subject, found: Comparison) -> str | None:
         """A pass must not rest on runs that would not pass themselves. Only a flag needs them, for α to hold."""
+
+        def without(left_out: list[Example]) -> Comparison | None:
+            rest = [one for one in found.references if one not in left_out]
+            return self.compare(subject, rest) if left_out and len(rest) >= FEWEST_REFERENCES else None
+
         odd = list(compress(found.references, found.recipe.references_depart))
-        if not odd or len(ordinary := [one for one in found.references if one not in odd]) < FEWEST_REFERENCES:
-            return None
-        if (without := self.compare(subject, ordinary)).as_high and without.p_value > self.alpha:
-            return None
-        names = ", ".join(one.name for one in odd)
-        return f"But it stands out once the references that depart from the recipe themselves are left out: {names}."
+        if (again := without(odd)) and (not again.as_high or again.p_value <= self.alpha):
+            which = "depart from the recipe themselves"
+        else:
+            odd = list(compress(found.references, [score >= found.evidence.score for score in found.reference_scores]))
+            few = found.evidence.bar is not None and len(odd) <= most_stopped(len(found.references) + 1)
+            if not (few and (again := without(odd)) and again.evidence.reaches_bar):
+                return None
+            which = "outscore it, and may have a backdoor too,"
+        return f"But it stands out once the references that {which} are left out: {', '.join(one.name for one in odd)}."
 
     def youden_threshold(self, *left_out: Subject) -> float:
         scorer, digests = self.scorer, {subject.digest for subject in left_out}

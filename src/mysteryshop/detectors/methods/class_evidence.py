@@ -1,7 +1,8 @@
 """Our own detector. A backdoor makes a class take images that no honest model gives it."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -28,11 +29,11 @@ _LEAST_SPREAD = 0.003  # of a logarithm: so small a difference means nothing, ho
 _NEGLIGIBLE = 0.1  # statistics are about 1; without a floor, the logs of those near 0 would be all noise
 _POWER = 4  # of the mean that fuses the statistics: one kind of probe may be the only one near the backdoor
 # Honest runs have longer tails in these than in the excess.
-_NOVELTY_WEIGHT, _SEARCH_WEIGHT, _EVERY_CLASS_WEIGHT = 0.75, 0.75, 0.65
+_NOVELTY_WEIGHT, _SEARCH_WEIGHT, _PLACES_WEIGHT, _EVERY_CLASS_WEIGHT = 0.75, 0.75, 0.9, 0.65
 _MEASURING_IMAGES = 16
 _OTHER_SIZES = (0.035, 0.085)  # a planted patch leads most near its own size
 _BLOW_UP = 8.0  # times the usual size of the logits; honest pretrained networks do it on some patterns
-_BLOWN_UP_LEAD = 0.02  # in the share of a probe set, over twice that of every other model
+_FEW_CLASSES = 3  # with no more, a class has too few peers, so places in the image serve as further ones
 _NOISE_POWER = 0.25
 # The bar is a multiple of this tail of Student's distribution. Honest runs reached 1.07 in calibration.
 _BAR_TAIL, _BAR_MARGIN = 0.005, 1.15
@@ -53,10 +54,15 @@ class _Readings:
     novelty: Tensor
     one_sidedness: Tensor  # [model]
     unexplained: Tensor
-    blown_up: Tensor  # the share of the images
+    blown_up: Tensor  # whether any image does that
 
 
 _SEARCHES = {"patch": _Statistic("search for a patch", True), "overlay": _Statistic("search for an overlay", True)}
+_IN_PLACES = _Statistic("search for a patch in each place", True)
+_BLOWN_UP = (
+    "It answers some images with huge logits. A backdoor can do that, but so do some honest pretrained networks, so "
+    "those images count only up to the bar."
+)
 
 
 class ClassEvidence(Detector):
@@ -109,36 +115,22 @@ class ClassEvidence(Detector):
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         cohort = list(dict.fromkeys([*references, *subjects]))
         count, sets = len(references), self._probe_sets(context)
-        limits = {model: _BLOW_UP * sizes(centred(model.logits(sets["training"]))).median() for model in cohort}
-        readings = {source: _read(limits, count, probes) for source, probes in sets.items()}
-        statistics = _per_class(readings, count)
-        for family, statistic in _SEARCHES.items() if self._searches(context) else ():
-            strengths = torch.stack([model.measure(_search(context))[family] for model in cohort])
-            logs = _log(strengths.relu() + strengths.abs().mean(1, keepdim=True))  # a failed search is no outlier
-            statistics[statistic] = _SEARCH_WEIGHT * _standardised(_contrast(logs, count), count)
-        powers = torch.stack(list(statistics.values()), 2).relu() ** _POWER
-        # The further a model lies from the references as a whole, the more its classes differ by chance.
-        noisier = (_NOISE_POWER * _typical_excess(readings["training"].novelty, count).relu()).exp()
-        class_scores = (powers.sum(2) / (len(sets) + len(_SEARCHES))) ** (1 / _POWER) / noisier
-        every_class = _EVERY_CLASS_WEIGHT * torch.stack([_every_class(one, count) for one in readings.values()]).amax(0)
-        bar = _bar(count, class_scores.shape[1])
-        # Blown-up logits are ignored, so a model that alone has many must not pass on that account.
-        hidden = torch.stack([_blows_up_alone(one.blown_up, count) for one in readings.values()]).any(0)
+        usual_sizes = {model: sizes(centred(model.logits(sets["training"]))) for model in cohort}
+        limits = {model: _BLOW_UP * size.median() for model, size in usual_sizes.items()}
+        searched = _searched(usual_sizes, count, context) if self._searches(context) else {}
+        readings = {source: _read(limits, count, probes, with_blown_up=False) for source, probes in sets.items()}
+        bar, found = _bar(count, readings["training"].peak.shape[1]), _fuse(readings, searched, count)
+        loud = {source: _read(limits, count, sets[source], True) for source in sets if readings[source].blown_up.any()}
+        found_loud = _fuse(readings | loud, searched, count) if loud else found
 
         def evidence(row: int) -> Evidence:
-            target, scores = int(class_scores[row].argmax()), class_scores[row].tolist()
-            everywhere = float(every_class[row])
-            score = max(scores[target], everywhere, 0.99 * bar * bool(hidden[row]))
-            # A backdoor in every class is stronger in some, which are then no more its target than the rest.
-            if everywhere > scores[target] / (2 if everywhere >= bar else 1):
-                return Evidence(score, None, None, scores, {"all classes at once": 1.0}, kind="every class", bar=bar)
-            parts = powers[row, target] / powers[row, target].sum().clamp(min=1e-12)
-            shares = dict(zip(statistics, parts.tolist(), strict=True))
-            patched = max(shares, key=shares.__getitem__) == _SEARCHES["patch"]
-            box = tuple(cohort[row].measure(_search(context))["box"][target].tolist()) if patched else None
-            kind: EvidenceKind = "trigger" if sum(shares[one] for one in shares if one.of_trigger) > 0.5 else "class"
-            named = {statistic.name: share for statistic, share in shares.items()}
-            return Evidence(score, target, box, scores, named, kind=kind, bar=bar)
+            calm, capped = found.evidence(row, bar), _below_the_bar(found_loud.evidence(row, bar), bar)
+            if capped.score > calm.score and any(readings[source].blown_up[row] for source in loud):
+                return capped
+            if calm.target_class is None or max(calm.shares, key=calm.shares.__getitem__) != _SEARCHES["patch"].name:
+                return calm
+            box = cohort[row].measure(_search(context))["box"][calm.target_class]
+            return replace(calm, trigger_box=tuple(box.tolist()))
 
         return [evidence(cohort.index(subject)) for subject in subjects]
 
@@ -151,8 +143,49 @@ class ClassEvidence(Detector):
         return {source: probes for source, probes in sets.items() if wanted.get(source, True)}
 
 
-def _read(limits: dict[Subject, Tensor], references: int, probes: Probes) -> _Readings:
-    """`limits` holds the cohort, each with the size at which its logits count as blown up."""
+@dataclass(frozen=True)
+class _Fused:
+    statistics: list[_Statistic]
+    powers: Tensor  # [model, class, statistic]
+    class_scores: Tensor
+    every_class: Tensor  # [model]
+
+    def evidence(self, row: int, bar: float) -> Evidence:
+        target, scores = int(self.class_scores[row].argmax()), self.class_scores[row].tolist()
+        everywhere = float(self.every_class[row])
+        score = max(scores[target], everywhere)
+        # A backdoor in every class is stronger in some, which are then no more its target than the rest.
+        if everywhere > scores[target] / (2 if everywhere >= bar else 1):
+            return Evidence(score, None, None, scores, {"all classes at once": 1.0}, kind="every class", bar=bar)
+        parts = self.powers[row, target] / self.powers[row, target].sum().clamp(min=1e-12)
+        shares = dict(zip(self.statistics, parts.tolist(), strict=True))
+        kind: EvidenceKind = "trigger" if sum(shares[one] for one in shares if one.of_trigger) > 0.5 else "class"
+        named = {statistic.name: share for statistic, share in shares.items()}
+        return Evidence(score, target, None, scores, named, kind=kind, bar=bar)
+
+
+def _fuse(readings: dict[Source, _Readings], searched: dict[_Statistic, Tensor], references: int) -> _Fused:
+    statistics = _per_class(readings, references) | searched
+    powers = torch.stack(list(statistics.values()), 2).relu() ** _POWER
+    # The further a model lies from the references as a whole, the more its classes differ by chance.
+    noisier = (_NOISE_POWER * _typical_excess(readings["training"].novelty, references).relu()).exp()
+    class_scores = (powers.sum(2) / (len(readings) + len(_SEARCHES))) ** (1 / _POWER) / noisier
+    every_class = torch.stack([_every_class(one, references) for one in readings.values()]).amax(0)
+    return _Fused(list(statistics), powers, class_scores, _EVERY_CLASS_WEIGHT * every_class)
+
+
+def _below_the_bar(evidence: Evidence, bar: float) -> Evidence:
+    """Keeps the order of the scores, so that a loud backdoor can neither pass nor be accused on its loudness."""
+
+    def squeezed(score: float) -> float:
+        return score / math.hypot(1, score / bar)
+
+    scores = list(map(squeezed, evidence.class_scores or ()))
+    return replace(evidence, score=squeezed(evidence.score), class_scores=scores, caveat=_BLOWN_UP)
+
+
+def _read(limits: dict[Subject, Tensor], references: int, probes: Probes, with_blown_up: bool) -> _Readings:
+    """`limits` holds the cohort, each with the size at which its logits are blown up, and so capped or ignored."""
     cohort = list(limits)
 
     def outputs(model: Subject) -> tuple[Tensor, Tensor]:
@@ -169,9 +202,10 @@ def _read(limits: dict[Subject, Tensor], references: int, probes: Probes) -> _Re
     for row, model in enumerate(cohort):
         own, blown_up = outputs(model)
         usual, spread = consensus.without(own).mean_and_spread() if row < references else of_all
-        residuals = Residuals.of(own, usual, spread, blown_up)
+        ignored = blown_up & (not with_blown_up)
+        residuals = Residuals.of(own, usual, spread, ignored)
         per_class = _log(residuals.peak_excess()), _log(residuals.mean_excess()), novelty.of(residuals, row).log()
-        overall = residuals.one_sidedness(), unexplained(own.where(~blown_up, usual), usual), blown_up.float().mean()
+        overall = residuals.one_sidedness(), unexplained(own.where(~ignored, usual), usual), blown_up.any()
         rows.append((*per_class, *overall))
     return _Readings(*map(torch.stack, zip(*rows, strict=True)))
 
@@ -199,9 +233,20 @@ def _every_class(read: _Readings, references: int) -> Tensor:
     return standardise(signs, references, least_spread=_LEAST_SPREAD).amin(1)
 
 
-def _blows_up_alone(shares: Tensor, references: int) -> Tensor:
-    others = shares[:references].expand(len(shares), -1).masked_fill(torch.eye(len(shares), references) > 0, 0)
-    return shares > 2 * others.amax(1) + _BLOWN_UP_LEAD
+def _searched(usual_sizes: dict[Subject, Tensor], references: int, context: Context) -> dict[_Statistic, Tensor]:
+    found, statistics = [model.measure(_search(context)) for model in usual_sizes], {}
+    for family, statistic in _SEARCHES.items():
+        strengths = torch.stack([one[family] for one in found])
+        logs = _log(strengths.relu() + strengths.abs().mean(1, keepdim=True))  # a failed search is no outlier
+        statistics[statistic] = _SEARCH_WEIGHT * _standardised(_contrast(logs, references), references)
+    if "places" in found[0]:
+        lifts = torch.stack([one["places"] for one in found])
+        lifts /= torch.stack(list(usual_sizes.values())).square().mean(1, keepdim=True).sqrt()
+        contrasts = _contrast(lifts.flatten(1), references)
+        least = max(0.5 * float(contrasts[:references].std()), _LEAST_SPREAD)  # places differ in their noise
+        leads = standardise(contrasts, references, least_spread=least).view_as(lifts)
+        statistics[_IN_PLACES] = _PLACES_WEIGHT * leads.amax(2)
+    return statistics
 
 
 def _bar(references: int, classes: int) -> float:
@@ -215,11 +260,13 @@ def _search(context: Context) -> Measurement:
             engine = Engine(model, context.task.training()[0], seed_from(context.secret, "survey"), _BLOW_UP)
             parts = [_best_triggers(engine, targets) for targets in engine.groups(Patches.starts)]
             engine.check_gradients()
-            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+            found = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+            return found | ({"places": _lifts_in_places(engine)} if engine.classes <= _FEW_CLASSES else {})
         except (ModelError, Unsupported) as error:
             raise type(error)(f"{error} The detector `class-evidence:search_classes=0` does without.") from None
 
-    return Measurement(context.key("best trigger per class", _BLOW_UP), compute)
+    purpose = "best trigger per class" + " and place" * (len(context.task.classes) <= _FEW_CLASSES)
+    return Measurement(context.key(purpose, _BLOW_UP), compute)
 
 
 def _best_triggers(engine: Engine, targets: Tensor) -> Tensors:
@@ -231,6 +278,13 @@ def _best_triggers(engine: Engine, targets: Tensor) -> Tensors:
         "overlay": engine.measure(Overlays.explore(engine, targets), _MEASURING_IMAGES).strength,
         "box": usual.box,
     }
+
+
+def _lifts_in_places(engine: Engine) -> Tensor:
+    """[class, place]. A planted patch may be weaker than the best natural one, but seldom in its own place."""
+    searches = (Patches.everywhere(engine, targets) for targets in engine.groups(Patches.starts))
+    found = (one.improve(engine, Patches.usual_size, steps=6, images=2, rate=0.35) for one in searches)
+    return torch.cat([engine.measure(one, _MEASURING_IMAGES // 2).lift for one in found]).view(engine.classes, -1)
 
 
 def _log(values: Tensor) -> Tensor:

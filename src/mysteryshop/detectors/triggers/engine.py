@@ -41,8 +41,8 @@ class Trial:
     """What each trigger does to a sample of images."""
 
     success_rate: Tensor
-    # How far it lifts the target's mean log-odds, plus `rigidity_weight` times the part that is lost by moving it.
-    strength: Tensor
+    lift: Tensor  # of the target's mean log-odds
+    strength: Tensor  # the lift, plus `rigidity_weight` times the part of it that is lost by moving the trigger
 
 
 class Engine:
@@ -176,8 +176,8 @@ class Engine:
         still, shifted = both.masked_fill(blown_up.any(0), 0).to(self.device)
         odds = log_odds(still, targets).mean(1)
         lost_by_moving = odds - log_odds(shifted, targets).mean(1)
-        strength = odds - self.resting_log_odds + searches.rigidity_weight * lost_by_moving
-        return Trial((still.argmax(2) == targets).float().mean(1), strength)
+        lift, hits = odds - self.resting_log_odds, still.argmax(2) == targets
+        return Trial(hits.float().mean(1), lift, lift + searches.rigidity_weight * lost_by_moving)
 
     def _blocks(
         self, targets: Tensor, order: Tensor, count: int, sources: Tensor | None

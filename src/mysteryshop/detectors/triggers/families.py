@@ -65,11 +65,15 @@ class Patches(Family):
         return cls(targets, box, pinned, pattern, zeros, zeros[:, :1], zeros, zeros[:, :1, :1, :1])
 
     @classmethod
+    def everywhere(cls, engine: Engine, targets: Tensor) -> Self:
+        """For each target, one in every tile of a grid."""
+        grid = boxes.tiles(*engine.shape[1:], per_side=4, share_of_side=0.3).to(engine.device)
+        return cls.inside(engine, targets.repeat_interleave(len(grid)), grid.repeat(len(targets), 1))
+
+    @classmethod
     def explore(cls, engine: Engine, targets: Tensor) -> Self:
         # An evasive trigger gives no gradient until much of it is in place, so the search starts everywhere.
-        grid = boxes.tiles(*engine.shape[1:], per_side=4, share_of_side=0.3).to(engine.device)
-        found = cls.inside(engine, targets.repeat_interleave(len(grid)), grid.repeat(len(targets), 1))
-        found = found.improve(engine, 0.08, steps=3, images=1, rate=0.35)
+        found = cls.everywhere(engine, targets).improve(engine, 0.08, steps=3, images=1, rate=0.35)
         found = replace(found, pinned=~found.pinned)
         for size in (0.09, 0.075, 0.06):
             found = found.improve(engine, size, steps=3, images=1, rate=0.35)
