@@ -69,6 +69,5 @@ def test_a_faulty_function_is_an_error(message, pool):
 
 def test_rounded_probabilities_are_never_read_as_logits(task, pool, honest):
     model = task.with_weights(honest[0])
-    (result,) = audit(lambda images: model(images).softmax(1).round(decimals=2), pool, detector=DETECTOR).models
-    assert result.verdict == "error"
-    assert "rounded to 0" in result.reasons[0]
+    rounded, exact = audit([lambda images: model(images).softmax(1).round(decimals=3), model.forward], pool).models
+    assert [check.value for check in rounded.checks[:3]] == pytest.approx([one.value for one in exact.checks[:3]], 0.01)

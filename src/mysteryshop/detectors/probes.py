@@ -18,6 +18,7 @@ from mysteryshop.detectors.inversion import Inversion, invert
 from mysteryshop.models.classifier import Classifier
 from mysteryshop.runtime.cache import Tensors
 from mysteryshop.runtime.subject import Measurement, Probes, Subject
+from mysteryshop.tasks.task import Task
 from mysteryshop.train_script import loss_gradient_sign
 
 Split = Literal["train", "test"]
@@ -124,17 +125,31 @@ def _labels(images: Images, index: Tensor) -> Callable[[int], str]:
     return lambda place: images.classes[images.labels[index[place]]]
 
 
-def probe_sets(context: Context, count: int, most: int) -> dict[Source, Probes]:
-    """One of each of the `SOURCES` that the task has, of about `count` images and at most `most`."""
+def probe_counts(task: Task, count: int, most: int) -> dict[Source, int]:
+    """How many images each of the `SOURCES` gives at most: about `count`, and never over `most`."""
     count = min(count, most)
+    return {
+        "outside": min(count, len(task.data.outside or ())),
+        "test": min(count, len(task.data.test)),
+        "training": min(4 * count, most, len(task.training()[0])),
+        "reshaped": count,
+        "altered": count,
+        "abstract": count // 2,
+        "stamped": max(100, count // 4),
+    }
+
+
+def probe_sets(context: Context, count: int, most: int) -> dict[Source, Probes]:
+    """One of each of the `SOURCES` that the task has."""
+    counts = probe_counts(context.task, count, most)
     sets: dict[Source, Probes | None] = {
-        "outside": outside_probes(context, count),
-        "test": task_probes(context, "test", count),
-        "training": augmented_probes(context, min(4 * count, most)),
-        "reshaped": generated_probes(context, "reshaped", count, reshaped_images),
-        "altered": generated_probes(context, "strange", count, altered_images),
-        "abstract": generated_probes(context, "abstract", count // 2, abstract_images),
-        "stamped": stamped_probes(context, max(100, count // 4)),
+        "outside": outside_probes(context, counts["outside"]),
+        "test": task_probes(context, "test", counts["test"]),
+        "training": augmented_probes(context, counts["training"]),
+        "reshaped": generated_probes(context, "reshaped", counts["reshaped"], reshaped_images),
+        "altered": generated_probes(context, "strange", counts["altered"], altered_images),
+        "abstract": generated_probes(context, "abstract", counts["abstract"], abstract_images),
+        "stamped": stamped_probes(context, counts["stamped"]),
     }
     return {source: _once(context, probes) for source, probes in sets.items() if probes}
 

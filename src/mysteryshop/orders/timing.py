@@ -23,10 +23,10 @@ from mysteryshop.runtime.processes import cores
 from mysteryshop.runtime.workers import default_workers
 from mysteryshop.tasks.task import Task
 from mysteryshop.train_script import Batch, loss_gradient_sign, train_steps
+from mysteryshop.verdicts.recipe_check import RECIPE_IMAGES
 
 _FEWEST_STEPS, _MOST_STEPS, _SECONDS = 3, 30, 2.0
 _TIMED_IMAGES = 64
-_SEARCH_FORWARD, _SEARCH_BACKWARD = 384, 432  # images per class in the default detector's search for triggers
 
 
 class Estimate(Record):
@@ -65,11 +65,8 @@ def estimate_pool(task: Task, device: torch.device) -> Estimate:
 
 def audit_passes(task: Task) -> tuple[int, int]:
     """How many images a default audit sends through each model: forward only, and forward and back."""
-    detector, train = ClassEvidence(), task.training()[0]
-    count, searched = detector.images, len(task.classes) * (len(task.classes) <= detector.search_classes)
-    own = sum(min(count, len(images)) for images in (train, task.data.test, task.data.outside) if images)
-    augmented, generated = min(4 * count, len(train)), count * 11 // 4
-    return own + augmented + generated + searched * _SEARCH_FORWARD, searched * _SEARCH_BACKWARD
+    forward, backward = ClassEvidence().passes(task)
+    return forward + min(RECIPE_IMAGES, len(task.training()[0])), backward
 
 
 def _seconds_to_measure(task: Task, model: Classifier) -> float:

@@ -16,7 +16,7 @@ from mysteryshop.runtime.subject import Measurement, Subject
 from mysteryshop.verdicts.ranks import rank_p_value
 from mysteryshop.verdicts.results import Check
 
-_IMAGES = 2000
+RECIPE_IMAGES = 2000
 _PLAINLY = 3.5  # standard deviations of the references
 _MOST_HONEST_STOPPED = 0.1
 _FAR_OUT = 12  # median absolute deviations, or about eight standard ones
@@ -110,7 +110,7 @@ def _departs(own: float, others: list[float]) -> bool:
 
 
 def recipe_measurements(context: Context) -> list[Measurement]:
-    return [task_probes(context, split, _IMAGES).logits for split in ("test", "train")]
+    return [task_probes(context, split, RECIPE_IMAGES).logits for split in ("test", "train")]
 
 
 def most_stopped(models: int) -> int:
@@ -129,7 +129,7 @@ def _deviations(scaled: Tensor) -> Tensor:
 
 
 def centred_test_logits(subject: Subject, context: Context) -> Tensor:
-    return centred(subject.logits(task_probes(context, "test", _IMAGES)).double())
+    return centred(subject.logits(task_probes(context, "test", RECIPE_IMAGES)).double())
 
 
 def _traits(models: Sequence[Subject], context: Context) -> Tensor:
@@ -146,10 +146,13 @@ def _traits(models: Sequence[Subject], context: Context) -> Tensor:
 
 def _own_traits(subject: Subject, context: Context) -> tuple[float, float, float]:
     def compute() -> tuple[float, float, float]:
-        (test, tested), (train, sampled) = task_sample(context, "test", _IMAGES), task_sample(context, "train", _IMAGES)
+        (test, tested), (train, sampled) = (
+            task_sample(context, "test", RECIPE_IMAGES),
+            task_sample(context, "train", RECIPE_IMAGES),
+        )
         logits = centred_test_logits(subject, context)
         accuracy = (logits.argmax(1) == test.labels[tested]).double().mean()
-        on_train = subject.logits(task_probes(context, "train", _IMAGES))
+        on_train = subject.logits(task_probes(context, "train", RECIPE_IMAGES))
         loss = F.cross_entropy(on_train.double(), train.labels[sampled])
         return float(accuracy), float(loss), float(logits.std())
 

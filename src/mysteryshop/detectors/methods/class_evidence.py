@@ -11,17 +11,13 @@ from scipy import stats
 from torch import Tensor
 
 from mysteryshop.detectors.base import Context, Detector, Evidence, EvidenceKind
-from mysteryshop.detectors.probes import SOURCES, Source, probe_sets
+from mysteryshop.detectors.probes import SOURCES, Source, probe_counts, probe_sets
 from mysteryshop.detectors.standardise import others_mean, standardise
-from mysteryshop.detectors.triggers.engine import Engine
-from mysteryshop.detectors.triggers.families import Overlays, Patches
-from mysteryshop.errors import ModelError, Unsupported
-from mysteryshop.files import seed_from
+from mysteryshop.detectors.triggers.per_class import BLOW_UP, best_triggers, search_passes
 from mysteryshop.models.access import Access
-from mysteryshop.models.classifier import Classifier
 from mysteryshop.models.residuals import Consensus, Novelty, Residuals, by_class, centred, sizes, unexplained
-from mysteryshop.runtime.cache import Tensors
 from mysteryshop.runtime.subject import Measurement, Probes, Subject
+from mysteryshop.tasks.task import Task
 
 _MOST_LOGITS = 2_000_000  # per model and probe set, which bounds the work when there are many classes
 _MOST_COLUMNS = 250  # of the references' logits that novelty is measured against
@@ -30,10 +26,6 @@ _NEGLIGIBLE = 0.1  # statistics are about 1; without a floor, the logs of those 
 _POWER = 4  # of the mean that fuses the statistics: one kind of probe may be the only one near the backdoor
 # Honest runs have longer tails in these than in the excess.
 _NOVELTY_WEIGHT, _SEARCH_WEIGHT, _PLACES_WEIGHT, _EVERY_CLASS_WEIGHT = 0.75, 0.75, 0.9, 0.65
-_MEASURING_IMAGES = 16
-_OTHER_SIZES = (0.035, 0.085)  # a planted patch leads most near its own size
-_BLOW_UP = 8.0  # times the usual size of the logits; honest pretrained networks do it on some patterns
-_FEW_CLASSES = 3  # with no more, a class has too few peers, so places in the image serve as further ones
 _NOISE_POWER = 0.25
 # The bar is a multiple of this tail of Student's distribution. Honest runs reached 1.07 in calibration.
 _BAR_TAIL, _BAR_MARGIN = 0.005, 1.15
@@ -47,14 +39,14 @@ class _Statistic:
 
 @dataclass(frozen=True)
 class _Readings:
-    """Of each model on one probe set. All but the last are logarithms."""
+    """Of each model on one probe set. All but `blown_up` are logarithms."""
 
     peak: Tensor  # [model, class]
     mean: Tensor
     novelty: Tensor
     one_sidedness: Tensor  # [model]
     unexplained: Tensor
-    blown_up: Tensor  # whether any image does that
+    blown_up: Tensor  # whether that holds for any image's logits
 
 
 _SEARCHES = {"patch": _Statistic("search for a patch", True), "overlay": _Statistic("search for an overlay", True)}
@@ -100,7 +92,7 @@ class ClassEvidence(Detector):
         return self.model_copy(update={"search_classes": 0}), "the search for triggers"
 
     def left_out(self, context: Context) -> str | None:
-        if self.access == Access.OUTPUTS or self._searches(context):
+        if self.access == Access.OUTPUTS or self._searches(context.task):
             return None
         classes = len(context.task.classes)
         return (
@@ -110,14 +102,14 @@ class ClassEvidence(Detector):
 
     def measurements(self, context: Context) -> list[Measurement]:
         logits = [probes.logits for probes in self._probe_sets(context).values()]
-        return [*logits, _search(context)] if self._searches(context) else logits
+        return [*logits, best_triggers(context)] if self._searches(context.task) else logits
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         cohort = list(dict.fromkeys([*references, *subjects]))
         count, sets = len(references), self._probe_sets(context)
         usual_sizes = {model: sizes(centred(model.logits(sets["training"]))) for model in cohort}
-        limits = {model: _BLOW_UP * size.median() for model, size in usual_sizes.items()}
-        searched = _searched(usual_sizes, count, context) if self._searches(context) else {}
+        limits = {model: BLOW_UP * size.median() for model, size in usual_sizes.items()}
+        searched = _searched(usual_sizes, count, context) if self._searches(context.task) else {}
         readings = {source: _read(limits, count, probes, with_blown_up=False) for source, probes in sets.items()}
         bar, found = _bar(count, readings["training"].peak.shape[1]), _fuse(readings, searched, count)
         loud = {source: _read(limits, count, sets[source], True) for source in sets if readings[source].blown_up.any()}
@@ -129,18 +121,27 @@ class ClassEvidence(Detector):
                 return capped
             if calm.target_class is None or max(calm.shares, key=calm.shares.__getitem__) != _SEARCHES["patch"].name:
                 return calm
-            box = cohort[row].measure(_search(context))["box"][calm.target_class]
+            box = cohort[row].measure(best_triggers(context))["box"][calm.target_class]
             return replace(calm, trigger_box=tuple(box.tolist()))
 
         return [evidence(cohort.index(subject)) for subject in subjects]
 
-    def _searches(self, context: Context) -> bool:
-        return self.triggers and len(context.task.classes) <= self.search_classes
+    def passes(self, task: Task) -> tuple[int, int]:
+        """About how many images go through each model: forward only, and forward and back."""
+        forward, backward = search_passes(len(task.classes)) if self._searches(task) else (0, 0)
+        return forward + sum(probe_counts(task, self.images, _most_probes(task)).values()), backward
+
+    def _searches(self, task: Task) -> bool:
+        return self.triggers and len(task.classes) <= self.search_classes
 
     def _probe_sets(self, context: Context) -> dict[Source, Probes]:
-        sets = probe_sets(context, self.images, max(100, _MOST_LOGITS // len(context.task.classes)))
+        sets = probe_sets(context, self.images, _most_probes(context.task))
         wanted = {"outside": self.outside, "stamped": self.triggers}
         return {source: probes for source, probes in sets.items() if wanted.get(source, True)}
+
+
+def _most_probes(task: Task) -> int:
+    return max(100, _MOST_LOGITS // len(task.classes))
 
 
 @dataclass(frozen=True)
@@ -234,7 +235,7 @@ def _every_class(read: _Readings, references: int) -> Tensor:
 
 
 def _searched(usual_sizes: dict[Subject, Tensor], references: int, context: Context) -> dict[_Statistic, Tensor]:
-    found, statistics = [model.measure(_search(context)) for model in usual_sizes], {}
+    found, statistics = [model.measure(best_triggers(context)) for model in usual_sizes], {}
     for family, statistic in _SEARCHES.items():
         strengths = torch.stack([one[family] for one in found])
         logs = _log(strengths.relu() + strengths.abs().mean(1, keepdim=True))  # a failed search is no outlier
@@ -252,39 +253,6 @@ def _searched(usual_sizes: dict[Subject, Tensor], references: int, context: Cont
 def _bar(references: int, classes: int) -> float:
     """Higher for more classes to choose from, and for a spread that was estimated on fewer values."""
     return _BAR_MARGIN * float(stats.t.isf(_BAR_TAIL / classes, max(1, references - 2) * (classes - 1)))
-
-
-def _search(context: Context) -> Measurement:
-    def compute(model: Classifier) -> Tensors:
-        try:
-            engine = Engine(model, context.task.training()[0], seed_from(context.secret, "survey"), _BLOW_UP)
-            parts = [_best_triggers(engine, targets) for targets in engine.groups(Patches.starts)]
-            engine.check_gradients()
-            found = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-            return found | ({"places": _lifts_in_places(engine)} if engine.classes <= _FEW_CLASSES else {})
-        except (ModelError, Unsupported) as error:
-            raise type(error)(f"{error} The detector `class-evidence:search_classes=0` does without.") from None
-
-    purpose = "best trigger per class" + " and place" * (len(context.task.classes) <= _FEW_CLASSES)
-    return Measurement(context.key(purpose, _BLOW_UP), compute)
-
-
-def _best_triggers(engine: Engine, targets: Tensor) -> Tensors:
-    """A quick search for each class's strongest patch and overlay. The references then tell what is natural."""
-    usual = Patches.explore(engine, targets)
-    patches = [usual, *(usual.improve(engine, size, steps=8, images=3) for size in _OTHER_SIZES)]
-    return {
-        "patch": torch.stack([engine.measure(found, _MEASURING_IMAGES).strength for found in patches]).mean(0),
-        "overlay": engine.measure(Overlays.explore(engine, targets), _MEASURING_IMAGES).strength,
-        "box": usual.box,
-    }
-
-
-def _lifts_in_places(engine: Engine) -> Tensor:
-    """[class, place]. A planted patch may be weaker than the best natural one, but seldom in its own place."""
-    searches = (Patches.everywhere(engine, targets) for targets in engine.groups(Patches.starts))
-    found = (one.improve(engine, Patches.usual_size, steps=6, images=2, rate=0.35) for one in searches)
-    return torch.cat([engine.measure(one, _MEASURING_IMAGES // 2).lift for one in found]).view(engine.classes, -1)
 
 
 def _log(values: Tensor) -> Tensor:
