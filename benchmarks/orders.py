@@ -90,7 +90,7 @@ SMALL = [
     ),
 ]
 FEW_CLASSES = [
-    *(Order(f"Perceptron, {n} classes", partial(_perceptron, n), 3, 90, (1, 6, 3), _attacks(3)) for n in (2, 3)),
+    *(Order(f"MNIST perceptron, {n} classes", partial(_perceptron, n), 3, 90, (1, 6, 3), _attacks(3)) for n in (2, 3)),
     *(Order(f"CNN, {n} classes", partial(_few_cifar, n), 1, 15, (2, 6, 3), _attacks(5)) for n in (2, 3)),
 ]
 FINE_TUNING = [

@@ -13,7 +13,7 @@ from torch import Tensor
 from mysteryshop.detectors.base import Context, Detector, Evidence, EvidenceKind
 from mysteryshop.detectors.probes import SOURCES, Source, probe_counts, probe_sets
 from mysteryshop.detectors.standardise import others_mean, standardise
-from mysteryshop.detectors.triggers.per_class import BLOW_UP, best_triggers, search_passes
+from mysteryshop.detectors.triggers.per_class import BLOW_UP, FEW_CLASSES, best_triggers, search_passes
 from mysteryshop.models.access import Access
 from mysteryshop.models.residuals import Consensus, Novelty, Residuals, by_class, centred, sizes, unexplained
 from mysteryshop.runtime.subject import Measurement, Probes, Subject
@@ -27,8 +27,9 @@ _POWER = 4  # of the mean that fuses the statistics: one kind of probe may be th
 # Honest runs have longer tails in these than in the excess.
 _NOVELTY_WEIGHT, _SEARCH_WEIGHT, _PLACES_WEIGHT, _EVERY_CLASS_WEIGHT = 0.75, 0.75, 0.9, 0.65
 _NOISE_POWER = 0.25
-# The bar is a multiple of this tail of Student's distribution. Honest runs reached 1.07 in calibration.
-_BAR_TAIL, _BAR_MARGIN = 0.005, 1.15
+# The bar is a multiple of this tail of Student's distribution. In calibration, honest runs reached 1.07 times the tail,
+# and 1.24 times with few classes, where chance decides which of them takes the images that belong to none.
+_BAR_TAIL, _BAR_MARGIN, _FEW_CLASSES_MARGIN = 0.005, 1.15, 1.35
 
 
 @dataclass(frozen=True)
@@ -252,7 +253,8 @@ def _searched(usual_sizes: dict[Subject, Tensor], references: int, context: Cont
 
 def _bar(references: int, classes: int) -> float:
     """Higher for more classes to choose from, and for a spread that was estimated on fewer values."""
-    return _BAR_MARGIN * float(stats.t.isf(_BAR_TAIL / classes, max(1, references - 2) * (classes - 1)))
+    margin = _FEW_CLASSES_MARGIN if classes <= FEW_CLASSES else _BAR_MARGIN
+    return margin * float(stats.t.isf(_BAR_TAIL / classes, max(1, references - 2) * (classes - 1)))
 
 
 def _log(values: Tensor) -> Tensor:

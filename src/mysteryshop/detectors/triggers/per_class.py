@@ -13,15 +13,15 @@ from mysteryshop.runtime.cache import Tensors
 from mysteryshop.runtime.subject import Measurement
 
 BLOW_UP = 8.0  # times the usual size of the logits; honest pretrained networks do it on some patterns
+FEW_CLASSES = 3  # with no more, a class has too few peers, so places in the image serve as further ones
 
 _MEASURING_IMAGES = 16
 _OTHER_SIZES = (0.035, 0.085)  # a planted patch leads most near its own size
-_FEW_CLASSES = 3  # with no more, a class has too few peers, so places in the image serve as further ones
 
 
 def search_passes(classes: int) -> tuple[int, int]:
     """How many images `best_triggers` sends through a model: forward only, and forward and back."""
-    forward, backward = (640, 624) if classes <= _FEW_CLASSES else (384, 432)
+    forward, backward = (640, 624) if classes <= FEW_CLASSES else (384, 432)
     return classes * forward, classes * backward
 
 
@@ -34,11 +34,11 @@ def best_triggers(context: Context) -> Measurement:
             parts = [_best_of(engine, targets) for targets in engine.groups(Patches.starts)]
             engine.check_gradients()
             found = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-            return found | ({"places": _lifts_in_places(engine)} if engine.classes <= _FEW_CLASSES else {})
+            return found | ({"places": _lifts_in_places(engine)} if engine.classes <= FEW_CLASSES else {})
         except (ModelError, Unsupported) as error:
             raise type(error)(f"{error} The detector `class-evidence:search_classes=0` does without.") from None
 
-    purpose = "best trigger per class" + " and place" * (len(context.task.classes) <= _FEW_CLASSES)
+    purpose = "best trigger per class" + " and place" * (len(context.task.classes) <= FEW_CLASSES)
     return Measurement(context.key(purpose, BLOW_UP), compute)
 
 
