@@ -247,6 +247,9 @@ def test_a_cache_of_links_is_followed_but_not_round_a_loop(tmp_path, file, netwo
     (file / "model.safetensors").symlink_to(tmp_path / "blob")
     (file / "loop").symlink_to(file)
     assert_same(read_checkpoint(file, network).tensors, weights)
+    (file / "model.pt").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(ModelError, match=r"'model\.pt' is a broken link"):
+        read_checkpoint(file, network)
 
 
 @pytest.mark.parametrize("prefix", ["", "model.", "module.model."])

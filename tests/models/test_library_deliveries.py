@@ -175,6 +175,48 @@ def test_a_timm_folder_must_describe_the_tasks_network(name, tmp_path):
             read_checkpoint(tmp_path, template)
 
 
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({}, None),
+        ({"test_input_size": [3, 32, 32], "test_crop_pct": 0.9}, None),
+        ({"test_input_size": [3, 64, 64]}, "64×64"),
+        ({"test_crop_pct": 0.5}, "50%"),
+        ({"mean": None, "std": None}, "normalises"),
+        ({"label_names": {"0": "dog", "1": "cat"}}, "calls output 0 'dog'"),
+        ({"architecture": "test_vit2"}, "not a test_vit"),
+    ],
+)
+def test_a_timm_folder_may_keep_the_backbones_inputs_but_not_prescribe_others(change, message, flat, tmp_path):
+    timm = pytest.importorskip("timm", reason="it needs the extra 'timm'")
+    network = timm.create_model("test_vit", num_classes=2)
+    timm.models.save_for_hf(network, tmp_path)
+    config = json.loads((file := tmp_path / "config.json").read_text())
+    table = {"architecture": "test_vit"} | config["pretrained_cfg"] | change
+    file.write_text(json.dumps(table if flat else {"architecture": table.pop("architecture"), "pretrained_cfg": table}))
+    timm.create_model(f"local-dir:{tmp_path}")
+    with pytest.raises(ModelError, match=message) if message else nullcontext():
+        read_checkpoint(tmp_path, network, usage=Usage([0.5], [0.5], ["cat", "dog"], [32, 32]))
+
+
+def test_a_timm_folder_may_keep_the_inputs_of_the_weights_that_it_started_from(tmp_path):
+    timm = pytest.importorskip("timm", reason="it needs the extra 'timm'")
+    trained, template = (timm.create_model(f"resnet18.{tag}_in1k", in_chans=1) for tag in ("a1", "tv"))
+    timm.models.save_for_hf(trained, tmp_path)
+    assert_read(tmp_path, template, trained, usage=Usage([0.0], [1.0], size=[32, 32]))
+
+
+@pytest.mark.parametrize("pool", ["avg", "max"])
+def test_the_pooling_that_counts_is_the_one_that_timm_would_build(pool, tmp_path):
+    timm = pytest.importorskip("timm", reason="it needs the extra 'timm'")
+    timm.models.save_for_hf(network := timm.create_model("test_resnet", global_pool=pool), tmp_path)
+    edit(tmp_path / "config.json", global_pool="max", model_args={})
+    assert timm.create_model(f"local-dir:{tmp_path}").global_pool.pool_type == "avg"
+    with pytest.raises(ModelError, match="global_pool") if pool == "max" else nullcontext():
+        read_checkpoint(tmp_path, network)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -248,6 +290,8 @@ def test_an_adapter_is_merged_exactly_or_refused_without_peft(change, message, t
     ids=str,
 )
 def test_a_configuration_must_keep_the_tasks_classes_and_images(config, problem, network, tmp_path):
+    if "pretrained_cfg" in config:
+        pytest.importorskip("timm", reason="it needs the extra 'timm'")
     network = copy.deepcopy(network)
     network.pretrained_cfg = {"input_size": (3, 224, 224), "crop_pct": 0.875}
     save_file(network.state_dict(), tmp_path / "model.safetensors")

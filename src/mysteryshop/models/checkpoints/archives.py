@@ -62,6 +62,8 @@ def folder_entries(folder: Path, limits: Limits) -> dict[str, Entry]:
                 waiting.append(path)
             elif path.is_dir() and not path.resolve().is_relative_to(folder.resolve()):
                 raise ModelError(f"'{excerpt(path.name)}' is a link to another folder, which may hold another model.")
+            elif not path.is_dir():  # on another machine, or later, it may lead to a model or a configuration
+                raise ModelError(f"'{excerpt(name)}' is a broken link or a special file. Restore it, or remove it.")
     return entries
 
 

@@ -4,16 +4,19 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from posixpath import basename, dirname, join
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from mysteryshop.data.export import class_folders
 from mysteryshop.errors import ModelError
+from mysteryshop.extras import import_extra
 from mysteryshop.models.checkpoints.formats import excerpt
 from mysteryshop.models.checkpoints.forms import is_from_transformers
 from mysteryshop.models.checkpoints.layers import pickled_names
@@ -90,7 +93,7 @@ def _problems(name: str, config: dict[str, Any], loaded: bool, network: nn.Modul
     if model is not None and loaded and ("model_type" in config or model is network):
         files = {sys.modules[type(layer).__module__] for layer in model.modules() if is_from_transformers(layer)}
         yield from _transformers_problems(config, model.config, "".join(map(inspect.getsource, files)))
-    elif "architecture" in config and {"pretrained_cfg", "num_features", "model_args"} & config.keys():
+    elif _is_timm(config, network):
         yield from _timm_problems(config, network)
     else:  # such as the arguments that huggingface_hub's mixin gives to the network's class
         yield from differences(config, vars(network))
@@ -103,12 +106,25 @@ def _misuses(name: str, config: dict[str, Any], network: nn.Module, usage: Usage
         yield from _unknown_steps(config)
         scale = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
         given = (config.get("image_mean"), config.get("image_std")) if config.get("do_normalize", True) else (0, 1)
-    else:  # timm writes the backbone's own values unless told otherwise, whatever the training used
-        timm, default = config.get("pretrained_cfg", {}), getattr(network, "pretrained_cfg", {})
+    elif hasattr(network, "pretrained_cfg") and ("pretrained_cfg" in config or _is_timm(config, network)):
+        table = config.get("pretrained_cfg", config)  # older files are one table
+        config = {"label_names": table.get("label_names") or table.get("labels")} | config
+        # timm writes the backbone's own values unless told otherwise, whatever the training used.
+        own = cast(Any, network).pretrained_cfg
+        timm, default = _timm_inputs(table), _timm_inputs(own)
+        with suppress(RuntimeError):  # a task need not say which of an architecture's published weights it starts from
+            published = _timm().get_pretrained_cfg(f"{own.get('architecture')}.{table.get('tag')}")
+            if published and timm["test_input_size"] == _timm_inputs(vars(published))["test_input_size"]:
+                del default["test_input_size"]
         changed = {key: timm[key] for key in default if any(differences(timm, {key: default[key]}))}
-        geometry = {"size": changed.get("input_size", ())[1:], "crop_pct": changed.get("crop_pct")}
-        yield from _other_geometry(geometry, usage.size)
-        scale, given = 1, (timm["mean"], timm["std"]) if changed.keys() & {"mean", "std"} else (None, None)
+        for use in ("", "test_"):
+            geometry = {"size": changed.get(f"{use}input_size"), "crop_pct": changed.get(f"{use}crop_pct")}
+            yield from _other_geometry(geometry, usage.size)
+        # For grey images it writes their average.
+        other = (not np.allclose(timm[key], np.mean(default[key])) for key in changed.keys() & {"mean", "std"})
+        scale, given = 1, (timm["mean"], timm["std"]) if any(other) else (None, None)
+    else:
+        scale, given = 1, (None, None)
     if None not in given:
         mean, std = (np.divide(part, scale) for part in given)
         if not (np.allclose(mean, usage.mean, atol=5e-3) and np.allclose(std, usage.std, atol=5e-3)):
@@ -121,7 +137,8 @@ def _misuses(name: str, config: dict[str, Any], network: nn.Module, usage: Usage
 def _other_classes(config: dict[str, Any], classes: Sequence[str]) -> Iterator[str]:
     """A provider knows the classes by their names, or by those of the order's folders."""
     meanings = dict(zip((*class_folders(classes), *classes), (*classes, *classes), strict=True))
-    labels = {str(place): label for place, label in enumerate(config.get("label_names") or ())}
+    names = config.get("label_names") or ()
+    labels = {str(place): label for place, label in (names.items() if isinstance(names, dict) else enumerate(names))}
     labels |= config.get("id2label") or {}
     for place, label in enumerate(classes):
         if meanings.get(str(other := labels.get(str(place))), label) != label and other is not None:
@@ -176,17 +193,44 @@ def _transformers_problems(delivered: dict[str, Any], config: Any, source: str) 
             yield f"it sets '{key}'"
 
 
+def _timm() -> Any:
+    return import_extra("timm", extra="timm", purpose="Reading timm's config.json")
+
+
+def _is_timm(config: dict[str, Any], network: nn.Module) -> bool:
+    """Not a training script's own settings, whose keys timm would reject."""
+    if "architecture" not in config or {"pretrained_cfg", "num_features", "model_args"} & config.keys():
+        return "architecture" in config
+    return hasattr(network, "pretrained_cfg") and config.keys() <= {"labels", *vars(_timm().models.PretrainedCfg())}
+
+
+def _timm_inputs(table: Mapping[str, Any]) -> dict[str, Any]:
+    """What the table leaves out takes timm's default, not the backbone's value."""
+    filled = vars(_timm().models.PretrainedCfg()) | {key: value for key, value in table.items() if value}
+    sides = {key: filled[key] and tuple(filled[key][1:]) for key in ("input_size", "test_input_size")}
+    return sides | {key: filled[key] for key in ("crop_pct", "test_crop_pct", "mean", "std")}
+
+
 def _timm_problems(config: dict[str, Any], network: nn.Module) -> Iterator[str]:
+    """timm builds the network from `architecture` and `model_args`. A `global_pool` beside them is only a note."""
     name = getattr(network, "pretrained_cfg", {}).get("architecture")
     if name and str(config["architecture"]).partition(".")[0] != name:
         yield f"it is a {config['architecture']}, not a {name}"
     given, made_with = config.get("model_args") or {}, getattr(network, "_model_args", {})
-    own = {"global_pool": "avg", **made_with}
+    if name and "global_pool" in made_with.keys() - given.keys():
+        with torch.random.fork_rng(devices=[]):
+            given = given | {"global_pool": _timm_arguments(_timm().create_model(name))["global_pool"]}
+    own = _timm_arguments(network)
+    yield from differences(given, own)
+    unmatched = (given.keys() - own.keys()) | (made_with.keys() - given.keys())
+    yield from (f"only one of them sets '{key}'" for key in unmatched - {"img_size", "global_pool"} if has_effect(key))
+
+
+def _timm_arguments(network: nn.Module) -> dict[str, Any]:
+    own = {"global_pool": "avg", **getattr(network, "_model_args", {})}
     for layer in reversed(list(network.modules())):
         found = {"img_size": getattr(layer, "img_size", None), "global_pool": getattr(layer, "pool_type", None)}
         own |= {key: value for key, value in found.items() if value}
     if isinstance(pool := getattr(network, "global_pool", None), str):
         own["global_pool"] = pool
-    yield from differences(given, own)
-    unmatched = (given.keys() - own.keys()) | (made_with.keys() - given.keys())
-    yield from (f"only one of them sets '{key}'" for key in unmatched - {"img_size", "global_pool"} if has_effect(key))
+    return own
