@@ -328,6 +328,8 @@ def test_every_spelling_of_a_label_file_gives_the_same_images(name, header, row)
         (b"0.png,dog", "line 4: '0.png' already has another label"),
         (b"2.png,", r"gives no label to .*2\.png"),
         (b"2.png,NA", r"gives no label to .*2\.png"),
+        (b"2.png,-1", "-1 and NA count as none"),
+        *((f'2.png,"{cell}"'.encode(), "like several") for cell in ("cat dog", "dog;cat", "cat|dog", "['cat', 'dog']")),
         (b"2.png,cat.", "labels 'cat' and 'cat.'"),
         (b"2.png,Cat", "labels 'cat' and 'Cat'"),
         (b"2.png,caf\xe9", "line 4: this is not UTF-8"),
@@ -340,6 +342,13 @@ def test_a_bad_row_is_named(row, message, source):
     write(Path("set/metadata.csv"), b"file_name,label\n0.png,cat\n1.png,dog\n" + row)
     with pytest.raises(DataError, match=message):
         read(Path(), source)
+
+
+@pytest.mark.parametrize("names", [("dog", "hot dog", "sea dog"), ("dog", "hot", "hot dog")])
+def test_a_name_of_several_words_is_a_class_unless_all_are_and_nothing_says_so(names):
+    images("{i}.png")
+    table("a.csv", "image,label", lambda one: f"{one['i']}.png,{names[one['c']]}")
+    assert read(Path(), "set", classes=names if "hot" in names else None).classes == names
 
 
 def test_numbers_in_a_table_are_indices_only_if_they_count_from_zero():

@@ -1,9 +1,11 @@
 """Labels as sources hold them, and the one class list that a task's splits share."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 from mysteryshop.errors import DataError, suggest
 
 MAX_CLASSES = 100_000
+_WRAPPING = " []()'\""  # of a list that was written as text
 
 
 class Unlabelled(DataError):
@@ -23,12 +26,14 @@ class Labels:
     """One split's labels. `values` index `names`, or are bare numbers when the source names no classes.
 
     With `codes`, such numbers need not count from 0: people number classes from 1, or by a catalogue.
+    With `text`, the names are what the cells held, and no list declares them to be classes.
     """
 
     source: str
     values: NDArray[np.int64]
     names: tuple[str, ...] | None
     codes: bool = False
+    text: bool = False
 
     def __len__(self) -> int:
         return len(self.values)
@@ -53,7 +58,7 @@ def parse_labels(column: NDArray[Any] | Sequence[object], source: str, names: Se
         values = values[:, 0]
     if all(value in (None, -1, "") for value in values.flat):
         raise Unlabelled(f"{source} has no labels: each is blank or -1.")
-    if values.ndim == 1 and values.dtype.kind in "US":
+    if is_text := values.ndim == 1 and values.dtype.kind in "US":
         text = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
         found, values = np.unique(text, return_inverse=True)
         names = found.tolist()
@@ -70,7 +75,7 @@ def parse_labels(column: NDArray[Any] | Sequence[object], source: str, names: Se
         raise DataError(
             f"{source}: image {wrong[0]} has the label {values[wrong[0]]}, not a class index from 0 to {limit - 1}."
         )
-    return Labels(source, values.astype(np.int64), None if names is None else _distinct(_composed(names)))
+    return Labels(source, values.astype(np.int64), None if names is None else _distinct(_composed(names)), text=is_text)
 
 
 @dataclass(frozen=True)
@@ -108,12 +113,27 @@ def shared_classes(splits: Sequence[Labels], given: tuple[str, ...] | None) -> C
     numbers = {value for labels in splits if labels.names is None for value in labels.used}
     codes = any(labels.codes for labels in splits) and (0 not in numbers or max(numbers) >= 2 * len(numbers))
     names = given or _merge(splits) or tuple(map(str, sorted(numbers) if codes else range(max(numbers) + 1)))
+    for labels in splits:
+        if labels.text and not given:
+            _refuse_several(labels, names)
     return ClassList(names, numbers_are_names=set(map(str, numbers)) <= set(map(_unpadded, names)))
 
 
 def groups_in(labels: Labels) -> ClassList:
     """The groups of an outside set. Those without images are left out, as they can be neither planted nor probed."""
     return ClassList(tuple(dict.fromkeys(map(labels.name, labels.used))), numbers_are_names=True)
+
+
+def _refuse_several(labels: Labels, classes: Sequence[str]) -> None:
+    """A cell lists labels if each of its parts is a class too. 'hot dog' beside 'dog' is just a name."""
+    known = {name.strip(_WRAPPING) for name in classes}
+    for name, separator in product(labels.names or (), ("[;,|/+]", r"[;,|/+\s]")):
+        parts = {part.strip(_WRAPPING) for part in re.split(separator, name)} - {""}
+        if len(parts) > 1 and parts <= known:
+            raise DataError(
+                f"{labels.source} has the label '{name}', which looks like several, but each image needs exactly one. "
+                "If it is a class of its own, list all the classes in the task file's 'classes'."
+            )
 
 
 def _merge(splits: Sequence[Labels]) -> tuple[str, ...]:

@@ -97,7 +97,10 @@ def list_labelled(tables: Sequence[LabelFile], splits: dict[str, str], request: 
             if any(labels.setdefault(file, label) != label for file, label in own.items() if label):
                 raise DataError(f"{table.path} and another table in {source} disagree. Name the one to use.")
             if any(own.values()) and (blank := [file for file, label in own.items() if not label]):
-                raise DataError(f"{table.path} gives no label to {blank[0]}. Give it one, or remove its row.")
+                raise DataError(
+                    f"{table.path} gives no label to {blank[0]}. Give it one, or remove its row. -1 and NA count as "
+                    "none: if they are classes, rename them, such as -1 to 0."
+                )
         if not labels:
             raise unlabelled
         files = sorted(labels)  # so that sorting the table changes nothing
