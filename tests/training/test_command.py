@@ -8,7 +8,10 @@ import pytest
 from tiny import edit, import_runs, trained
 
 from mysteryshop import audit, build_pool, describe_pool, load_task, open_pool, write_order
+from mysteryshop.data.export import write_images
+from mysteryshop.data.training_set import TrainingSet
 from mysteryshop.errors import PoolError, TaskError
+from mysteryshop.runtime.transport import pack_task
 
 # NumPy alone, since importing torch would take most of the time.
 SCRIPT = """\
@@ -139,6 +142,46 @@ def test_an_order_never_carries_the_test_images_that_the_command_names(own, tmp_
     edit(own, "{out}", "{out} --check images.npz")
     with pytest.raises(TaskError, match="must stay with you"):
         write_order(own, tmp_path / "job")
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        ("learn.py --config-path=parts", ["parts/deep/rate.yaml"]),
+        ("-m parts", ["parts/__main__.py", "parts/rate.yaml"]),
+        ("-m parts.fit", ["parts/fit.py", "parts/__init__.py"]),
+    ],
+)
+def test_a_named_folder_or_package_is_part_of_the_trainer(words, names, own, tmp_path):
+    edit(own, "learn.py", words)
+    for name in (*names, "parts/.env", "parts/__pycache__/fit.pyc"):
+        (own.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        (own.parent / name).write_text("import settings\n")
+    sent = {*names, "settings.py"}
+    assert set(write_order(own, tmp_path / "job").files) - {"README.md", "requirements.txt", "learn.py"} == sent
+    assert {f"./{name}" for name in sent} <= pack_task(load_task(own), training=True)["files"].keys()
+    for name in sent:
+        before = load_task(own).training()[1].digest
+        (own.parent / name).write_text((own.parent / name).read_text() + "RATE = 1\n")
+        assert load_task(own).training()[1].digest != before
+
+
+@pytest.mark.parametrize("word", ["data", "data/test"])
+def test_the_folders_of_the_tasks_data_are_never_sent(word, own, tmp_path):
+    write_images(TrainingSet(load_task(own).data.test), own.parent / "data/test")
+    edit(own, 'test = "images.npz"', 'test = "data/test"')
+    edit(own, "{out}", f"{{out}} {word}")
+    assert write_order(own, tmp_path / "job").files == ["README.md", "learn.py", "requirements.txt", "settings.py"]
+
+
+@pytest.mark.parametrize(("word", "message"), [(".", "holds the whole task"), ("logs", r"loss\.txt changed while")])
+def test_a_folder_that_cannot_be_pinned_down_is_refused(word, message, own):
+    edit(own, "{out}", f"{{out}} --logs={word}")
+    own.with_name("fault").write_text("os.mkdir('logs'); Path('logs/loss.txt').write_text('1')")
+    with pytest.raises(TaskError, match=message):
+        build(own, 1)
+    edit(own, f"--logs={word}", "--logs={out}-logs")
+    assert build_pool(own, own.with_name("new"), clean=1, backdoored=0, workers=1).references
 
 
 def test_a_pool_never_mixes_trainers(task, tmp_path):

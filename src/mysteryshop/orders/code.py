@@ -63,6 +63,8 @@ def training_code(script: Path | None, architecture: Code, giveaways: Giveaways)
 def command_files(task: Task, trainer: Command, giveaways: Giveaways) -> dict[str, bytes]:
     """In their places under the task's folder, where the command runs."""
     _refuse_private(task, files := trainer.portable_files(), "trainer")
+    for folder in trainer.data_folders():
+        console.print(f"The trainer's command names {folder}, which holds the task's data and is not sent.")
     names = [file.relative_to(task.folder).as_posix() for file in files]
     return {name: _checked(file, name, giveaways) for name, file in zip(names, files, strict=True)}
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from mysteryshop.data.dataset import TaskData, read_dataset
 from mysteryshop.data.images import Images
+from mysteryshop.data.paths import locate
 from mysteryshop.errors import TaskError
 from mysteryshop.files import PathLike, digest_of
 from mysteryshop.models.architectures import architecture_digest, build_network, network_digest, size_lazy_layers
@@ -206,4 +207,8 @@ def load_task(task: TaskLike) -> Task:
     path = Path(task).expanduser().absolute()
     file = read_task_file(path)
     data, model = read_dataset(file.data, path.parent), file.model
-    return Task(data, model.architecture, file.recipe, model.mean, model.std, model.start_from, path, file.trainer)
+    if trainer := file.trainer:
+        names = filter(None, (file.data.train, file.data.test, file.data.outside))
+        places = (locate(name.rstrip("/*"), path.parent) for name in names)
+        trainer = trainer.beside_data(place for place in places if not path.resolve().is_relative_to(place))
+    return Task(data, model.architecture, file.recipe, model.mean, model.std, model.start_from, path, trainer)

@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Self
@@ -16,6 +16,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 from torch import Tensor
 
 from mysteryshop.data.export import write_images
+from mysteryshop.data.paths import files_under
 from mysteryshop.data.training_set import TrainingSet
 from mysteryshop.errors import ModelError, NotFinite, TaskError
 from mysteryshop.files import digest_of, file_digest
@@ -32,6 +33,11 @@ def _split(command: object) -> object:
     return shlex.split(command) if isinstance(command, str) else command
 
 
+def _exists(path: Path) -> bool:
+    """Unlike `Path`'s methods, these take a word that is too long for a name."""
+    return any(test(path) for test in (os.path.isfile, os.path.isdir))
+
+
 class Command(Trainer):
     """Runs `command` without a shell, in the task's folder."""
 
@@ -40,6 +46,7 @@ class Command(Trainer):
     weights: str | None = Field(None, description="which to take, if the script saves several sets")
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _data: tuple[Path, ...] = PrivateAttr(())
 
     @model_validator(mode="after")
     def _check_placeholders(self) -> Self:
@@ -53,10 +60,15 @@ class Command(Trainer):
         placed._folder = folder
         return placed
 
+    def beside_data(self, paths: Iterable[Path]) -> Self:
+        """The task's own images are no part of the trainer, even if a word such as `train` names their folder."""
+        placed = self.model_copy()
+        placed._data = tuple(paths)
+        return placed
+
     @property
     def digest(self) -> str:
-        files = [code_digest(file) if file.suffix == ".py" else file_digest(file) for file in self.named_files()]
-        return digest_of(self.command, self.weights, files)
+        return digest_of(self.command, self.weights, list(self._digests().values()))
 
     @property
     def writes_within_out(self) -> bool:
@@ -67,21 +79,64 @@ class Command(Trainer):
         values = dict(zip(_PLACEHOLDERS, (data, seed, out), strict=True))
         return [re.sub(r"{\w+}", lambda found: str(values.get(found[0], found[0])), word) for word in self.command]
 
-    def named_files(self) -> list[Path]:
-        """Those that a word names, or its part after `=`, and a module that is run with `-m`."""
-        # A program that is named by its full path, such as an interpreter, differs from machine to machine.
-        words = self.command[Path(self.command[0]).is_absolute() :]
-        modules = [f"{name.replace('.', '/')}.py" for flag, name in pairwise(words) if flag == "-m"]
-        paths = (self._folder / name for name in (*modules, *(word.rpartition("=")[2] for word in words)))
-        return list(filter(os.path.isfile, dict.fromkeys(paths)))  # which takes a word too long for a name
+    def data_folders(self) -> list[Path]:
+        """Those that the command names."""
+        return [path for path in self._named() if path.is_dir() and self._is_data(path)]
 
     def portable_files(self) -> list[Path]:
         """The named files with the modules that they import, for a machine that has only what it is sent."""
-        for file in self.named_files():
-            if not file.is_relative_to(self._folder) or ".." in file.relative_to(self._folder).parts:
-                raise TaskError(f"The trainer's file {file} cannot be sent along. Move it into the task's folder.")
-        parts = (source_files(file) if file.suffix == ".py" else [file] for file in self.named_files())
+        for path in self._named():
+            outside = not path.is_relative_to(self._folder) or ".." in path.relative_to(self._folder).parts
+            if outside and path not in self.data_folders():
+                raise TaskError(f"The trainer's {path} cannot be sent along. Move it into the task's folder.")
+        parts = (source_files(file, root) if file.suffix == ".py" else [file] for file, root in self._files().items())
         return list(dict.fromkeys(file for part in parts for file in part))
+
+    def _named(self) -> dict[Path, Path]:
+        """What a word names, or its part after `=`, and what `-m` runs; each with the folder that it imports from."""
+        # A program that is named by its full path, such as an interpreter, differs from machine to machine.
+        words = list(self.command[Path(self.command[0]).is_absolute() :])
+        named: dict[Path, Path] = {}
+        for module in [name for flag, name in pairwise(words) if flag == "-m"]:
+            stem = module.replace(".", "/")
+            if _exists(self._folder / f"{stem}/__main__.py"):
+                names = [f"{stem}/__main__.py", stem]
+            elif _exists(self._folder / f"{stem}.py"):
+                names = [f"{stem}.py"]
+            else:
+                continue
+            words.remove(module)
+            names += [f"{package}/__init__.py" for package in Path(stem).parents[:-1]]
+            named |= {self._folder / name: self._folder for name in names}
+        for path in (self._folder / name for word in words if (name := word.rpartition("=")[2])):
+            named.setdefault(path, path.parent)
+        return {path: root for path, root in named.items() if _exists(path)}
+
+    def _files(self) -> dict[Path, Path]:
+        """As `_named`, with each folder's visible files in its place."""
+        files: dict[Path, Path] = {}
+        for path, root in self._named().items():
+            if path.is_file():
+                files[path] = root
+            elif self._folder.resolve().is_relative_to(path.resolve()):
+                raise TaskError(
+                    f"The trainer's command names the folder {path.resolve()}, which holds the whole task, so what the "
+                    "script reads cannot be told. It already runs in the task's folder: name only what it needs."
+                )
+            elif not self._is_data(path):
+                within = (file for file in map(Path, files_under(path, ("",))) if file.is_file())
+                files |= {file: files.get(file, root) for file in within if not self._is_data(file)}
+        return files
+
+    def _is_data(self, path: Path) -> bool:
+        return any(map(path.resolve().is_relative_to, self._data))
+
+    def _digests(self) -> dict[Path, str]:
+        digests, named = {}, self._named()
+        for file, root in self._files().items():
+            digest = code_digest(file, root) if file.suffix == ".py" else file_digest(file)
+            digests[file] = digest if file in named else digest_of(file.relative_to(root).as_posix(), digest)
+        return digests
 
     def train(self, images: TrainingSet, seed: int, start: Classifier) -> Mapping[str, Tensor]:
         # The images are written anew for each run, since a script may move or change them.
@@ -90,7 +145,13 @@ class Command(Trainer):
             write_images(images, data)
             out = results / "model"
             (out if self.writes_within_out else results).mkdir(parents=True)
+            before = self._digests()
             self._run(self.words(data, seed, out), Path(scratch, "log"), start.device)
+            if changed := before.items() ^ self._digests().items():
+                raise TaskError(
+                    f"{min(changed)[0]} changed while the trainer's command ran, but what the command names must stay "
+                    "as it is. For logs or a cache, name a place such as {out}-logs, or let the script choose one."
+                )
             try:
                 return read_checkpoint(out if out.exists() else results, start.network, choose=self.weights).tensors
             except ModelError as error:

@@ -43,18 +43,22 @@ def _build(file: Path, function: str) -> nn.Module:
     return network
 
 
-def code_digest(file: Path) -> str:
-    """Covers what the code says, not its comments, its layout or where it is kept."""
-    (_, entry), *siblings = _code_with_siblings(file).items()
-    return digest_of(entry, {path.relative_to(file.parent).as_posix(): code for path, code in siblings})
+def code_digest(file: Path, root: Path | None = None) -> str:
+    """Covers what the code says, not its comments, its layout or where it is kept.
+
+    Its imports are looked for in `root`, which by default is its own folder.
+    """
+    root = root or file.parent
+    (_, entry), *siblings = _code_with_siblings(file, root).items()
+    return digest_of(entry, {path.relative_to(root).as_posix(): code for path, code in siblings})
 
 
-def source_files(file: Path) -> list[Path]:
+def source_files(file: Path, root: Path | None = None) -> list[Path]:
     """`file`, the modules in its folder that its imports reach, and what else it has opened there while building."""
-    return list(dict.fromkeys([*_code_with_siblings(file), *opened_by(file)]))
+    return list(dict.fromkeys([*_code_with_siblings(file, root or file.parent), *opened_by(file)]))
 
 
-def _code_with_siblings(file: Path) -> dict[Path, str]:
+def _code_with_siblings(file: Path, root: Path) -> dict[Path, str]:
     code: dict[Path, str] = {}
     waiting = [file]
     while waiting:
@@ -62,14 +66,14 @@ def _code_with_siblings(file: Path) -> dict[Path, str]:
         if path in code:
             continue
         try:
-            code[path], imported = _parsed(path.read_bytes(), path.relative_to(file.parent))
+            code[path], imported = _parsed(path.read_bytes(), path.relative_to(root))
         except OSError as error:
             raise TaskError(f"Cannot read the architecture's file {path}: {error.strerror}.") from error
         except (SyntaxError, ValueError) as error:
             raise TaskError(f"{path} is not valid Python: {error}") from error
         for parts in imported:
-            if parts and _is_local(file.parent, parts[0]):
-                steps = (_source_of(file.parent, parts[: end + 1]) for end in range(len(parts)))
+            if parts and _is_local(root, parts[0]):
+                steps = (_source_of(root, parts[: end + 1]) for end in range(len(parts)))
                 waiting += [step for step in steps if step]
     return code
 
