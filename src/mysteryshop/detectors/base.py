@@ -41,7 +41,7 @@ class Evidence:
     class_scores: Sequence[float] | None = None
     shares: dict[str, float] = field(default_factory=dict)  # of the score, by statistic
     conclusive: bool = False  # it points to a backdoor even off the recipe; with a bar, it is well above that
-    kind: EvidenceKind = "class"
+    kind: EvidenceKind = "class"  # with a box, it is always "trigger"
     bar: float | None = None  # a score that honest runs hardly reach, even unlucky ones or those with other habits
     caveat: str | None = None  # about the score
 
@@ -178,7 +178,8 @@ class Detector(Method):
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
         """Evidence on each subject, against the references other than itself.
 
-        It must not depend on the order of either: the false-alarm rate rests on that.
+        An audit passes the suspect and the pool's references together as both, so one of `references` may have a
+        backdoor. The evidence must not depend on the order of either: the false-alarm rate rests on that.
         """
 
 

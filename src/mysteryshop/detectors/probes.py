@@ -147,6 +147,7 @@ def probe_sets(context: Context, count: int, most: int) -> dict[Source, Probes]:
         "test": task_probes(context, "test", counts["test"]),
         "training": augmented_probes(context, counts["training"]),
         "reshaped": generated_probes(context, "reshaped", counts["reshaped"], reshaped_images),
+        # This name seeds the draws, so another would change every pool's scores.
         "altered": generated_probes(context, "strange", counts["altered"], altered_images),
         "abstract": generated_probes(context, "abstract", counts["abstract"], abstract_images),
         "stamped": stamped_probes(context, counts["stamped"]),

@@ -16,6 +16,7 @@ from mysteryshop.detectors.standardise import others_mean, standardise
 from mysteryshop.detectors.triggers.per_class import BLOW_UP, FEW_CLASSES, best_triggers, search_passes
 from mysteryshop.models.access import Access
 from mysteryshop.models.residuals import Consensus, Novelty, Residuals, by_class, centred, sizes, unexplained
+from mysteryshop.runtime.cache import Tensors
 from mysteryshop.runtime.subject import Measurement, Probes, Subject
 from mysteryshop.tasks.task import Task
 
@@ -23,7 +24,7 @@ _MOST_LOGITS = 2_000_000  # per model and probe set, which bounds the work when 
 _MOST_COLUMNS = 250  # of the references' logits that novelty is measured against
 _LEAST_SPREAD = 0.003  # of a logarithm: so small a difference means nothing, however alike the references are
 _NEGLIGIBLE = 0.1  # statistics are about 1; without a floor, the logs of those near 0 would be all noise
-_POWER = 4  # of the mean that fuses the statistics: one kind of probe may be the only one near the backdoor
+_POWER = 4  # of the norm that fuses the statistics: one kind of probe may be the only one near the backdoor
 # Honest runs have longer tails in these than in the excess.
 _NOVELTY_WEIGHT, _SEARCH_WEIGHT, _PLACES_WEIGHT, _EVERY_CLASS_WEIGHT = 0.75, 0.75, 0.9, 0.65
 _NOISE_POWER = 0.25
@@ -106,24 +107,23 @@ class ClassEvidence(Detector):
         return [*logits, best_triggers(context)] if self._searches(context.task) else logits
 
     def assess(self, subjects: Sequence[Subject], references: Sequence[Subject], context: Context) -> list[Evidence]:
+        """In an audit the suspect is one of `references`. They are the first `count` rows of every table."""
         cohort = list(dict.fromkeys([*references, *subjects]))
         count, sets = len(references), self._probe_sets(context)
-        usual_sizes = {model: sizes(centred(model.logits(sets["training"]))) for model in cohort}
-        limits = {model: BLOW_UP * size.median() for model, size in usual_sizes.items()}
-        searched = _searched(usual_sizes, count, context) if self._searches(context.task) else {}
+        training_sizes = {model: sizes(centred(model.logits(sets["training"]))) for model in cohort}
+        limits = {model: BLOW_UP * size.median() for model, size in training_sizes.items()}
+        triggers = [model.measure(best_triggers(context)) for model in cohort] if self._searches(context.task) else []
+        searched = _searched(triggers, list(training_sizes.values()), count) if triggers else {}
         readings = {source: _read(limits, count, probes, with_blown_up=False) for source, probes in sets.items()}
         bar, found = _bar(count, readings["training"].peak.shape[1]), _fuse(readings, searched, count)
         loud = {source: _read(limits, count, sets[source], True) for source in sets if readings[source].blown_up.any()}
         found_loud = _fuse(readings | loud, searched, count) if loud else found
 
         def evidence(row: int) -> Evidence:
-            calm, capped = found.evidence(row, bar), _below_the_bar(found_loud.evidence(row, bar), bar)
-            if capped.score > calm.score and any(readings[source].blown_up[row] for source in loud):
-                return capped
-            if calm.target_class is None or max(calm.shares, key=calm.shares.__getitem__) != _SEARCHES["patch"].name:
-                return calm
-            box = cohort[row].measure(best_triggers(context))["box"][calm.target_class]
-            return replace(calm, trigger_box=tuple(box.tolist()))
+            calm = found.evidence(row, bar, triggers[row]["box"] if triggers else None)
+            capped = _below_the_bar(found_loud.evidence(row, bar), bar)
+            blown_up = any(readings[source].blown_up[row] for source in loud)
+            return capped if blown_up and capped.score > calm.score else calm
 
         return [evidence(cohort.index(subject)) for subject in subjects]
 
@@ -152,7 +152,8 @@ class _Fused:
     class_scores: Tensor
     every_class: Tensor  # [model]
 
-    def evidence(self, row: int, bar: float) -> Evidence:
+    def evidence(self, row: int, bar: float, boxes: Tensor | None = None) -> Evidence:
+        """`boxes` says where the search put each class's patch."""
         target, scores = int(self.class_scores[row].argmax()), self.class_scores[row].tolist()
         everywhere = float(self.every_class[row])
         score = max(scores[target], everywhere)
@@ -162,15 +163,18 @@ class _Fused:
         parts = self.powers[row, target] / self.powers[row, target].sum().clamp(min=1e-12)
         shares = dict(zip(self.statistics, parts.tolist(), strict=True))
         kind: EvidenceKind = "trigger" if sum(shares[one] for one in shares if one.of_trigger) > 0.5 else "class"
+        patch_leads = max(shares, key=shares.__getitem__) is _SEARCHES["patch"]
+        box = tuple(boxes[target].tolist()) if patch_leads and boxes is not None else None
         named = {statistic.name: share for statistic, share in shares.items()}
-        return Evidence(score, target, None, scores, named, kind=kind, bar=bar)
+        return Evidence(score, target, box, scores, named, kind=kind, bar=bar)
 
 
 def _fuse(readings: dict[Source, _Readings], searched: dict[_Statistic, Tensor], references: int) -> _Fused:
     statistics = _per_class(readings, references) | searched
     powers = torch.stack(list(statistics.values()), 2).relu() ** _POWER
     # The further a model lies from the references as a whole, the more its classes differ by chance.
-    noisier = (_NOISE_POWER * _typical_excess(readings["training"].novelty, references).relu()).exp()
+    noisier = (_NOISE_POWER * _typical_lead(readings["training"].novelty, references).relu()).exp()
+    # The divisor counts the searches even where they did not run, so that leaving them out raises no score.
     class_scores = (powers.sum(2) / (len(readings) + len(_SEARCHES))) ** (1 / _POWER) / noisier
     every_class = torch.stack([_every_class(one, references) for one in readings.values()]).amax(0)
     return _Fused(list(statistics), powers, class_scores, _EVERY_CLASS_WEIGHT * every_class)
@@ -235,15 +239,15 @@ def _every_class(read: _Readings, references: int) -> Tensor:
     return standardise(signs, references, least_spread=_LEAST_SPREAD).amin(1)
 
 
-def _searched(usual_sizes: dict[Subject, Tensor], references: int, context: Context) -> dict[_Statistic, Tensor]:
-    found, statistics = [model.measure(best_triggers(context)) for model in usual_sizes], {}
+def _searched(found: list[Tensors], training_sizes: list[Tensor], references: int) -> dict[_Statistic, Tensor]:
+    statistics = {}
     for family, statistic in _SEARCHES.items():
         strengths = torch.stack([one[family] for one in found])
         logs = _log(strengths.relu() + strengths.abs().mean(1, keepdim=True))  # a failed search is no outlier
         statistics[statistic] = _SEARCH_WEIGHT * _standardised(_contrast(logs, references), references)
     if "places" in found[0]:
         lifts = torch.stack([one["places"] for one in found])
-        lifts /= torch.stack(list(usual_sizes.values())).square().mean(1, keepdim=True).sqrt()
+        lifts /= torch.stack(training_sizes).square().mean(1, keepdim=True).sqrt()
         contrasts = _contrast(lifts.flatten(1), references)
         least = max(0.5 * float(contrasts[:references].std()), _LEAST_SPREAD)  # places differ in their noise
         leads = standardise(contrasts, references, least_spread=least).view_as(lifts)
@@ -262,7 +266,7 @@ def _log(values: Tensor) -> Tensor:
     return (values.relu() + _NEGLIGIBLE).log()
 
 
-def _typical_excess(values: Tensor, references: int) -> Tensor:
+def _typical_lead(values: Tensor, references: int) -> Tensor:
     return (values - others_mean(values, references)).quantile(0.5, 1, keepdim=True)
 
 
@@ -271,10 +275,10 @@ def _contrast(values: Tensor, references: int, on_training: Tensor | None = None
 
     A few classes mirror each other, so the typical class on training images counts as one more.
     """
-    peers = excess = values - others_mean(values, references)
+    peers = leads = values - others_mean(values, references)
     if on_training is not None:
-        peers = torch.cat([excess, _typical_excess(on_training, references)], 1)
-    return excess - peers.quantile(0.5, 1, keepdim=True)
+        peers = torch.cat([leads, _typical_lead(on_training, references)], 1)
+    return leads - peers.quantile(0.5, 1, keepdim=True)
 
 
 def _standardised(values: Tensor, references: int) -> Tensor:
