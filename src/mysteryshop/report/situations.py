@@ -13,10 +13,11 @@ def situation_of(model: ModelResult) -> Situation:
         return model.verdict
     # Results that older releases stored name no cause.
     unranked: Cause = "small-pool" if model.reference_scores else "unconfirmed"
-    return model.cause or ("misfit" if model.misfit else "off-recipe" if left_recipe(model) else unranked)
+    return model.cause or ("misfit" if model.misfit else "off-recipe" if differs_in_training(model) else unranked)
 
 
-def left_recipe(model: ModelResult) -> bool:
+def differs_in_training(model: ModelResult) -> bool:
+    """At all. With a bar, only more than harmless habits explain makes a verdict `off-recipe`."""
     return model.cause == "failed-run" or any(check.departs for check in model.checks)
 
 

@@ -62,6 +62,7 @@ def audit(
     exploratory = _why_exploratory(pool, coverage.detector, alpha, rule)
     check_pool(pool, crew.device)
     pool.task.training()  # the recipe check needs it, and would say so only after all the measuring
+    # The rank rule's number under either rule, so that the choice of rule does not change what a detector learns from.
     test = RankTest(bind(coverage.detector, pool, _needed(alpha, "rank"), crew), alpha, rule, coverage.steps)
     if not grow:
         check_size(test.scorer, alpha, rule, len(deliveries) if same_provider else 1)

@@ -16,7 +16,7 @@ class Step(NamedTuple):
 
 
 ROUNDING = Step("rounding the references to the model's precision", Access.WEIGHTS)
-LAYERS = Step("comparing its layers with the task's", Access.WEIGHTS)
+LAYERS = Step("comparing its layers with the task's", Access.WEIGHTS)  # reading the weights does it; no switch
 KINSHIP = Step("comparing the deliveries' weights with each other", Access.WEIGHTS)
 
 

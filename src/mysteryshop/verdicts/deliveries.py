@@ -76,10 +76,10 @@ def name_of(delivery: Delivery) -> str:
 
 
 def read_delivery(
-    delivery: Delivery, task: Task, device: torch.device, cache: Cache, weights: str | None, access: Access
+    delivery: Delivery, task: Task, device: torch.device, cache: Cache, weights: str | None, needed: Access
 ) -> tuple[Subject, Origin]:
     """Weights go into the task's network, so a file or a module that computes anything else is refused."""
-    if access_to(delivery) < access:
+    if (access := access_to(delivery)) < needed:
         raise ModelError(
             "Only the outputs of a function or an ONNX file can be reached, and this test takes more. Audit it in a "
             "call without other kinds of model, or ask for the weights."
@@ -88,7 +88,7 @@ def read_delivery(
         checkpoint = read_module(delivery, task.template, choose=weights, run=(task.network_with, task.data.shape))
     elif not isinstance(delivery, str | os.PathLike):
         return Subject.of_function(delivery, task), Origin(path=name_of(delivery))
-    elif access == Access.OUTPUTS:
+    elif access == Access.OUTPUTS:  # of files, only an ONNX graph gives so little
         graph = OnnxGraph(_path(delivery), task.data.shape, len(task.classes), task.mean, task.std)
         return Subject.of_function(graph, task), Origin(path=name_of(delivery), sha256=graph.sha256)
     elif delivery == "":  # an unset shell variable, which as a path would mean the current folder

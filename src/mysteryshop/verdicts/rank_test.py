@@ -15,7 +15,7 @@ from mysteryshop.runtime.subject import Subject
 from mysteryshop.verdicts.coverage import KINSHIP, ROUNDING, Step
 from mysteryshop.verdicts.misfit import find_misfit
 from mysteryshop.verdicts.ranks import FEWEST_REFERENCES, rank_p_value, references_needed, youden_threshold
-from mysteryshop.verdicts.recipe_check import RecipeCheck, check_recipe, most_stopped, recipe_measurements
+from mysteryshop.verdicts.recipe_check import RecipeCheck, check_recipe, most_departing, recipe_measurements
 from mysteryshop.verdicts.results import INCOMPARABLE, Cause, Rule, Verdict
 from mysteryshop.verdicts.rounding import joined, rounded, rounding_of
 from mysteryshop.verdicts.scorer import Scorer
@@ -71,30 +71,30 @@ class RankTest:
 
     def judge(self, subject: Subject) -> Judgement:
         found = self.compare(subject, self.references_for(subject))
-        differences, undecided = found.recipe.differences, partial(Judgement, found, "inconclusive")
+        differences, inconclusive = found.recipe.differences, partial(Judgement, found, "inconclusive")
         if misfit := self.misfit(subject, found):
-            return undecided([misfit], "misfit")
+            return inconclusive([misfit], "misfit")
         if failed_run := self.failed_run(subject):
-            return undecided([failed_run, *differences], "failed-run")
+            return inconclusive([failed_run, *differences], "failed-run")
         significant, place = self._by_youden(subject, found) if self.rule == "youden" else self._by_rank(found)
         stands_out = significant or (self.rule == "rank" and not found.as_high)
         evidence = found.evidence
         has_bar = evidence.bar is not None and self.rule == "rank"
         # Most scores rise when a model leaves the recipe. One with a bar allows for harmless habits.
         if (found.recipe.beyond_habit if has_bar else differences) and not (stands_out and evidence.conclusive):
-            return undecided([_OFF_RECIPE, *differences], "off-recipe")
+            return inconclusive([_OFF_RECIPE, *differences], "off-recipe")
         reasons = [place, *evidence.against_the_bar() * has_bar]
         if has_bar and stands_out and not evidence.reaches_bar:
-            return undecided([*reasons, f"{_BOTH_NEEDED} {_ORDER_AGAIN}", *differences], "weak-evidence")
+            return inconclusive([*reasons, f"{_BOTH_NEEDED} {_ORDER_AGAIN}", *differences], "weak-evidence")
         if has_bar and evidence.reaches_bar and not stands_out:
-            return undecided([*reasons, f"{_BOTH_NEEDED} {_ADD_REFERENCES}", *differences], "small-pool")
+            return inconclusive([*reasons, f"{_BOTH_NEEDED} {_ADD_REFERENCES}", *differences], "small-pool")
         if significant:
             return Judgement(found, "flagged", [*reasons, *differences])
         if stands_out:
             too_few = f"Flagging one model at α = {self.alpha:g} takes {references_needed(self.alpha)} references."
-            return undecided([*reasons, too_few, *differences], "small-pool")
+            return inconclusive([*reasons, too_few, *differences], "small-pool")
         if self.rule == "rank" and (shielded := self.shielded(subject, found)):
-            return undecided([place, shielded, _ADD_REFERENCES], "small-pool")
+            return inconclusive([place, shielded, _ADD_REFERENCES], "small-pool")
         return Judgement(found, "no-evidence", [*reasons, *[_HABITS] * bool(differences), *differences])
 
     def references_for(self, *subjects: Subject) -> list[Example]:
@@ -160,7 +160,7 @@ class RankTest:
             which = "depart from the recipe themselves"
         else:
             odd = list(compress(found.references, [score >= found.evidence.score for score in found.reference_scores]))
-            few = found.evidence.bar is not None and len(odd) <= most_stopped(len(found.references) + 1)
+            few = found.evidence.bar is not None and len(odd) <= most_departing(len(found.references) + 1)
             if not (few and (again := without(odd)) and again.evidence.reaches_bar):
                 return None
             which = "outscore it, and may have a backdoor too,"

@@ -18,7 +18,7 @@ from mysteryshop.verdicts.results import Check
 
 RECIPE_IMAGES = 2000
 _PLAINLY = 3.5  # standard deviations of the references
-_MOST_HONEST_STOPPED = 0.1
+_MOST_HONEST_DEPARTING = 0.1
 _FAR_OUT = 12  # median absolute deviations, or about eight standard ones
 _FEWEST_TYPICAL = 8
 
@@ -80,7 +80,7 @@ class RecipeCheck:
 def check_recipe(cohort: Sequence[Subject], context: Context) -> RecipeCheck:
     """Of the first model, which departs if it lies far from the others and ranks among the oddest tenth of them all.
 
-    The rank is what keeps honest models from being stopped more often than one time in ten.
+    The rank is what keeps honest models from departing more often than one time in ten.
     """
     values = _traits(cohort, context)
     scaled = torch.stack([trait.scale(column) for trait, column in zip(TRAITS, values.T, strict=True)], 1)
@@ -106,16 +106,16 @@ def check_recipe(cohort: Sequence[Subject], context: Context) -> RecipeCheck:
 
 def _departs(own: float, others: list[float]) -> bool:
     in_a_tiny_pool = own > 2 * max(_PLAINLY, *others)
-    return own >= _PLAINLY and (rank_p_value(own, others) <= _MOST_HONEST_STOPPED or in_a_tiny_pool)
+    return own >= _PLAINLY and (rank_p_value(own, others) <= _MOST_HONEST_DEPARTING or in_a_tiny_pool)
 
 
 def recipe_measurements(context: Context) -> list[Measurement]:
     return [task_probes(context, split, RECIPE_IMAGES).logits for split in ("test", "train")]
 
 
-def most_stopped(models: int) -> int:
+def most_departing(models: int) -> int:
     """Of so many models, each checked against the others, how many can depart."""
-    return max(1, int(_MOST_HONEST_STOPPED * models))
+    return max(1, int(_MOST_HONEST_DEPARTING * models))
 
 
 def _deviations(scaled: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from mysteryshop.runtime.subject import Subject
 from mysteryshop.verdicts.rank_test import Comparison, Judgement, RankTest
 from mysteryshop.verdicts.ranks import references_needed
-from mysteryshop.verdicts.recipe_check import most_stopped
+from mysteryshop.verdicts.recipe_check import most_departing
 
 FIRST_STAGE = 5  # references
 _AHEAD, _AHEAD_IN_SCORE = 3, 2
@@ -43,7 +43,7 @@ def stop_early(subject: Subject, alpha: float, test_with: Callable[[int], RankTe
                 f"score at least as high, and it shows no sign of leaving the recipe (sequential p = {p_value:.3g})."
             )
             return Judgement(stage, "no-evidence", [reason], None, p_value)
-        most_held = max(_AHEAD, _AHEAD_IN_SCORE + most_stopped(count + 1))
+        most_held = max(_AHEAD, _AHEAD_IN_SCORE + most_departing(count + 1))
         chance_of_getting_here = min(chance_of_getting_here, most_held / (count + 1))
     return None
 
@@ -51,7 +51,7 @@ def stop_early(subject: Subject, alpha: float, test_with: Callable[[int], RankTe
 def _ahead_of_typical(stage: Comparison) -> int | None:
     """For a plainly typical suspect, how many references are more suspicious, by their score or by their recipe."""
     oddness = stage.recipe.oddness
-    limit = most_stopped(len(oddness))
+    limit = most_departing(len(oddness))
     own, *odd_ones = (odd >= _ODD and sum(other >= odd for other in oddness) <= limit for odd in oddness)
     others = zip(stage.reference_scores, odd_ones, strict=True)
     ahead = sum(score >= stage.evidence.score or odd_one for score, odd_one in others)
