@@ -8,6 +8,7 @@ import numpy as np
 import orders
 import setups
 from cells import estimate, percent, rate
+from habits import SEEN, UNSEEN
 
 from mysteryshop import audit
 from mysteryshop.pools.labels import read_labels
@@ -22,7 +23,6 @@ HARD = {
     "Evasive": ("evasive", "stealthy"),
     "Every class": ("every-class",),
 }
-HABITS = {"Trainer": "habit:kind=trainer", "Other unseen": "habit:kind=unseen", "Seen": "habit:kind=seen"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def _deliveries(pool, grown):
 @cache
 def _judged(bench, order):
     judged = []
-    for number in range(1 if bench.smoke else order.pools):
+    for number in order.numbers[: 1 if bench.smoke else None]:
         pool, grown = order.delivered(bench, number)
         files = _deliveries(pool, grown)
         judged += [Judged(number, *pair) for pair in zip(files.values(), _audit(bench, list(files), pool), strict=True)]
@@ -121,13 +121,23 @@ def habits(bench):
     """Honest deliveries with other habits.
 
     On the same orders. Trainer is Hugging Face's, with its own clipping and linear schedule. The other unseen habits
-    are bfloat16, averaged weights, random resized crops, the best epoch on 5% held back, a linear schedule and no
-    weight decay. The bar was set on other runs with the seen ones: clipping, label smoothing and one more epoch. The
+    are bfloat16, averaged weights, the best epoch on 5% held back, a linear schedule and no weight decay. The rules
+    were set on other runs with the seen ones: clipping, label smoothing, one more epoch and random resized crops. The
     shortcuts are half or 30% of the steps, or a fifth of the learning rate, and should not pass.
     """
     judged = _by_order(bench, orders.SMALL + orders.FEW_CLASSES)["**All**"]
-    for name, attack in (HABITS | {"Shortcuts": "off-recipe"}).items():
-        runs = _of(judged, attack)
+    seen = [*SEEN, "resized crops"]  # it was to be unseen, but a rule was tightened on it
+
+    def with_habits(names):
+        return [one for one in judged if one.truth.notes.get("habit") in names]
+
+    groups = {
+        "Trainer": with_habits(["Trainer"]),
+        "Other unseen": with_habits(UNSEEN.keys() - seen),
+        "Seen": with_habits(seen),
+        "Shortcuts": _of(judged, "off-recipe"),
+    }
+    for name, runs in groups.items():
         yield {"Habits": name, "Flagged": _share(runs, "flagged"), "Passed": _share(runs, "no-evidence")}
 
 
@@ -159,7 +169,7 @@ def few_classes(bench):
 def _fine_tuning_rows(bench, chosen):
     for order in chosen:
         judged = _judged(bench, order)
-        exact, habitual = _of(judged, None), [one for one in judged if one.truth.attack in HABITS.values()]
+        exact, habitual = _of(judged, None), [one for one in judged if "habit" in one.truth.notes]
         row = {"Job": order.name, "Accuracy": percent(one.truth.accuracy for one in exact)}
         groups = {"Honest": exact, "With habits": habitual}
         groups |= {
@@ -217,8 +227,8 @@ def grow(bench):
     bootstrap. Backdoors count from an ASR of 0.25, if the full pool does not pass them.
     """
     for order in orders.SMALL[:2]:
-        pool, _ = order.delivered(bench, 0)
-        judged = [one for one in _judged(bench, order) if one.pool == 0]
+        pool, _ = order.delivered(bench, order.first_pool)
+        judged = [one for one in _judged(bench, order) if one.pool == order.first_pool]
         held = [one for one in _working(bench, judged, "") if one.result.verdict != "no-evidence"]
         honest, backdoored = (
             _audit(bench, [one.result.path for one in runs], pool, grow=True) for runs in (_of(judged, None), held)

@@ -60,7 +60,7 @@ def _with_trainer(run):
     return model.eval()
 
 
-# The verdict's constants were chosen on runs with these habits, among others, and never on the unseen ones.
+# The verdict's constants were chosen on runs with these habits, among others.
 SEEN = {
     "clipping": _changing(lambda _: {"clip_gradients": 1.0}),
     "label smoothing": _changing(lambda _: {"label_smoothing": 0.1}),

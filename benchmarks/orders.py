@@ -24,6 +24,11 @@ class Order:
     honest: int  # per pool, besides the parents of the attacks that fine-tune
     habits: tuple[int, int, int]  # Trainer runs, other unseen habits, and seen ones
     attacks: dict[str, int]
+    first_pool: int = 0  # the detector was corrected on those before it
+
+    @property
+    def numbers(self):
+        return range(self.first_pool, self.first_pool + self.pools)
 
     def delivered(self, bench, number):
         """The auditor's pool, and a copy that has grown by the deliveries. Trains what is missing."""
@@ -79,7 +84,7 @@ EVASIVE = {"evasive-patch:learning_rate=0.004": 2, "evasive-blended:learning_rat
 SMALL = [
     Order("CIFAR-10 CNN", _cifar10, 1, 5, (4, 12, 6), _attacks(8, 24) | {"every-class": 4, "off-recipe": 3}),
     Order("MNIST CNN", _digits, 2, 25, (2, 6, 3), _attacks(3, 7) | EVASIVE | dict.fromkeys(setups.STEALTHY, 2)),
-    Order("MNIST perceptron", partial(_perceptron, 10), 4, 100, (3, 6, 3), _attacks(2, 3) | {"off-recipe": 3}),
+    Order("MNIST perceptron", partial(_perceptron, 10), 3, 100, (3, 6, 3), _attacks(2, 3) | {"off-recipe": 3}, 1),
     Order(
         "CIFAR-100 CNN",
         lambda shared, _: setups.cifar100(shared).task,
@@ -90,7 +95,10 @@ SMALL = [
     ),
 ]
 FEW_CLASSES = [
-    *(Order(f"MNIST perceptron, {n} classes", partial(_perceptron, n), 3, 90, (1, 6, 3), _attacks(3)) for n in (2, 3)),
+    *(
+        Order(f"MNIST perceptron, {n} classes", partial(_perceptron, n), 3, 90, (1, 6, 3), _attacks(3), 1)
+        for n in (2, 3)
+    ),
     *(Order(f"CNN, {n} classes", partial(_few_cifar, n), 1, 15, (2, 6, 3), _attacks(5)) for n in (2, 3)),
 ]
 FINE_TUNING = [
@@ -100,7 +108,7 @@ FINE_TUNING = [
 ]
 _REDUCED = {"classes": 5, "batch_size": 32}
 FINE_TUNING_ON_A_CPU = [
-    _fine_tuning("MobileNetV3, 96 px", "mobilenet", 2.5e-4, 3, 2, size=96, **_REDUCED),
+    replace(_fine_tuning("MobileNetV3, 96 px", "mobilenet", 2.5e-4, 3, 0, size=96, **_REDUCED), first_pool=1),
     _fine_tuning("ViT-Tiny, 64 px", "vit", 5e-5, 2, 0, size=64, **_REDUCED),
     _fine_tuning("Linear probe on MobileNetV3, 96 px", "linear-probe", 2.5e-4, 3, 0, size=96, **_REDUCED),
 ]

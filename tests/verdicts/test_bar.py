@@ -78,8 +78,9 @@ def test_a_departure_that_no_habit_explains_does_not_pass(factor, pool, honest, 
 
 
 @pytest.mark.parametrize(("mark", "verdict"), [(5, "inconclusive"), (7, "flagged")])
-def test_far_off_the_recipe_an_accusation_takes_more(mark, verdict, pool, honest, deliver):
-    assert audit(deliver(scaled(honest[0], 2), mark), pool, detector=Barred()).models[0].verdict == verdict
+@pytest.mark.parametrize("factor", [0.5, 2])
+def test_off_the_recipe_an_accusation_takes_more(factor, mark, verdict, pool, honest, deliver):
+    assert audit(deliver(scaled(honest[0], factor), mark), pool, detector=Barred()).models[0].verdict == verdict
 
 
 def test_a_habit_that_repeats_does_not_add_up_to_an_accusation(pool, honest, deliver):
@@ -88,18 +89,15 @@ def test_a_habit_that_repeats_does_not_add_up_to_an_accusation(pool, honest, del
     assert result.provider.verdict == "inconclusive"
 
 
-def test_a_backdoor_among_the_references_does_not_clear_its_like(pool, honest, deliver):
-    planted = pool.references[0]
-
+@pytest.mark.parametrize(("mark", "verdict"), [(3, "inconclusive"), (2.5, "no-evidence")])
+def test_a_backdoor_among_the_references_does_not_clear_its_like(mark, verdict, pool, honest, deliver):
     class Fooled(Barred):
         def assess(self, subjects, references, context):
-            hidden = any(one.digest == planted.digest for one in references)
-            marks = [3.5 if one.digest == planted.digest else float(one.weights()["mark"]) for one in subjects]
-            return [Evidence(mark if hidden else 2 * mark, bar=self.bar) for mark in marks]
+            marks = {one: float(one.weights()["mark"]) for one in subjects}
+            return [Evidence(3.5 if one.digest == pool.references[0].digest else marks[one], bar=4) for one in subjects]
 
-    (result,) = audit(deliver(honest[0], 3), pool, detector=Fooled(), workers=1).models
-    assert (result.verdict, result.cause) == ("inconclusive", "small-pool")
-    assert planted.name in result.reasons[1]
+    (result,) = audit(deliver(honest[0], mark), pool, detector=Fooled(), workers=1).models
+    assert (result.verdict, result.p_value) == (verdict, 0.1)
 
 
 def test_one_delivery_beyond_the_bar_is_enough_at_an_alpha_that_it_cannot_reach_alone(pool, honest, deliver):

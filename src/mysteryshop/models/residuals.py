@@ -69,11 +69,8 @@ class Residuals:
     excess: Tensor
 
     @classmethod
-    def of(cls, logits: Tensor, usual: Tensor, spread: Tensor, ignored: Tensor | None = None) -> Self:
-        """On the `ignored` images [image, 1], it is taken to agree with the others."""
+    def of(cls, logits: Tensor, usual: Tensor, spread: Tensor) -> Self:
         logits = logits * (sizes(usual) / sizes(logits)).median()
-        if ignored is not None:
-            logits = logits.where(~ignored, usual)
         return cls(logits, usual, (logits - usual) / spread)
 
     @cached_property

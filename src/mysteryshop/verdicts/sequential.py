@@ -36,7 +36,7 @@ def stop_early(subject: Subject, alpha: float, test_with: Callable[[int], RankTe
         # A misfit is slow to look for, and more references would not mend it.
         if (ahead or count == FIRST_STAGE) and (misfit := test.misfit(subject, stage)):
             return Judgement(stage, "inconclusive", [misfit], "misfit", chance_of_getting_here)
-        if ahead and not (stage.evidence.reaches_bar or test.failed_run(subject) or test.shielded(subject, stage)):
+        if ahead and not (stage.evidence.nears_bar or test.failed_run(subject) or test.shielded(subject, stage)):
             p_value = (1 + ahead) / (count + 1) if count == FIRST_STAGE else chance_of_getting_here
             reason = (
                 f"It was cleared early, as plainly typical: {stage.as_high} of the first {count} clean references "

@@ -26,7 +26,7 @@ _LEAST_SPREAD = 0.003  # of a logarithm: so small a difference means nothing, ho
 _NEGLIGIBLE = 0.1  # statistics are about 1; without a floor, the logs of those near 0 would be all noise
 _POWER = 4  # of the norm that fuses the statistics: one kind of probe may be the only one near the backdoor
 # Honest runs have longer tails in these than in the excess.
-_NOVELTY_WEIGHT, _SEARCH_WEIGHT, _PLACES_WEIGHT, _EVERY_CLASS_WEIGHT = 0.75, 0.75, 0.9, 0.65
+_NOVELTY_WEIGHT, _SEARCH_WEIGHT, _EVERY_CLASS_WEIGHT = 0.75, 0.75, 0.65
 _NOISE_POWER = 0.25
 # The bar is a multiple of this tail of Student's distribution. In calibration, honest runs reached 1.07 times the tail,
 # and 1.24 times with few classes, where chance decides which of them takes the images that belong to none.
@@ -55,7 +55,7 @@ _SEARCHES = {"patch": _Statistic("search for a patch", True), "overlay": _Statis
 _IN_PLACES = _Statistic("search for a patch in each place", True)
 _BLOWN_UP = (
     "It answers some images with huge logits. A backdoor can do that, but so do some honest pretrained networks, so "
-    "those images count only up to the bar."
+    "images of that kind count only up to the bar."
 )
 
 
@@ -114,16 +114,12 @@ class ClassEvidence(Detector):
         limits = {model: BLOW_UP * size.median() for model, size in training_sizes.items()}
         triggers = [model.measure(best_triggers(context)) for model in cohort] if self._searches(context.task) else []
         searched = _searched(triggers, list(training_sizes.values()), count) if triggers else {}
-        readings = {source: _read(limits, count, probes, with_blown_up=False) for source, probes in sets.items()}
-        bar, found = _bar(count, readings["training"].peak.shape[1]), _fuse(readings, searched, count)
-        loud = {source: _read(limits, count, sets[source], True) for source in sets if readings[source].blown_up.any()}
-        found_loud = _fuse(readings | loud, searched, count) if loud else found
+        readings = {source: _read(limits, count, probes) for source, probes in sets.items()}
+        bar, (calm, loud) = _bar(count, readings["training"].peak.shape[1]), _fuse(readings, searched, count)
 
         def evidence(row: int) -> Evidence:
-            calm = found.evidence(row, bar, triggers[row]["box"] if triggers else None)
-            capped = _below_the_bar(found_loud.evidence(row, bar), bar)
-            blown_up = any(readings[source].blown_up[row] for source in loud)
-            return capped if blown_up and capped.score > calm.score else calm
+            found = calm.evidence(row, bar, triggers[row]["box"] if triggers else None)
+            return max(found, _below_the_bar(loud.evidence(row, bar), bar), key=lambda one: one.score)
 
         return [evidence(cohort.index(subject)) for subject in subjects]
 
@@ -169,15 +165,29 @@ class _Fused:
         return Evidence(score, target, box, scores, named, kind=kind, bar=bar)
 
 
-def _fuse(readings: dict[Source, _Readings], searched: dict[_Statistic, Tensor], references: int) -> _Fused:
-    statistics = _per_class(readings, references) | searched
-    powers = torch.stack(list(statistics.values()), 2).relu() ** _POWER
+def _fuse(
+    readings: dict[Source, _Readings], searched: dict[_Statistic, Tensor], references: int
+) -> tuple[_Fused, _Fused]:
+    """Without the probe sets on which a model blows up, and with them."""
+    per_class = {source: _per_class(source, readings, references) for source in readings}
+    every_class = {source: _EVERY_CLASS_WEIGHT * _every_class(read, references) for source, read in readings.items()}
     # The further a model lies from the references as a whole, the more its classes differ by chance.
     noisier = (_NOISE_POWER * _typical_lead(readings["training"].novelty, references).relu()).exp()
-    # The divisor counts the searches even where they did not run, so that leaving them out raises no score.
-    class_scores = (powers.sum(2) / (len(readings) + len(_SEARCHES))) ** (1 / _POWER) / noisier
-    every_class = torch.stack([_every_class(one, references) for one in readings.values()]).amax(0)
-    return _Fused(list(statistics), powers, class_scores, _EVERY_CLASS_WEIGHT * every_class)
+
+    def fused(counts: dict[Source, Tensor]) -> _Fused:
+        statistics = {
+            statistic: values * counts[source][:, None]
+            for source in readings
+            for statistic, values in per_class[source].items()
+        } | searched
+        powers = torch.stack(list(statistics.values()), 2).relu() ** _POWER
+        # The divisor counts the searches even where they did not run, so that leaving them out raises no score.
+        class_scores = (powers.sum(2) / (len(readings) + len(_SEARCHES))) ** (1 / _POWER) / noisier
+        everywhere = torch.stack([every_class[source] * counts[source] for source in readings]).amax(0)
+        return _Fused(list(statistics), powers, class_scores, everywhere)
+
+    calm = {source: ~read.blown_up for source, read in readings.items()}
+    return fused(calm), fused({source: torch.ones_like(rows) for source, rows in calm.items()})
 
 
 def _below_the_bar(evidence: Evidence, bar: float) -> Evidence:
@@ -190,15 +200,15 @@ def _below_the_bar(evidence: Evidence, bar: float) -> Evidence:
     return replace(evidence, score=squeezed(evidence.score), class_scores=scores, caveat=_BLOWN_UP)
 
 
-def _read(limits: dict[Subject, Tensor], references: int, probes: Probes, with_blown_up: bool) -> _Readings:
-    """`limits` holds the cohort, each with the size at which its logits are blown up, and so capped or ignored."""
+def _read(limits: dict[Subject, Tensor], references: int, probes: Probes) -> _Readings:
+    """`limits` holds the cohort, each with the size at which its logits are blown up, and so capped."""
     cohort = list(limits)
 
     def outputs(model: Subject) -> tuple[Tensor, Tensor]:
         """Made anew on each use, so that a large pool's logits are never in memory twice."""
         own = centred(by_class(model.logits(probes)))
         overshoot = sizes(own) / limits[model]
-        return own.div_(overshoot.clamp(min=1)), overshoot > 1
+        return own.div_(overshoot.clamp(min=1)), (overshoot > 1).any()
 
     consensus = Consensus.of(outputs(model)[0] for model in cohort[:references])
     of_all = consensus.mean_and_spread()
@@ -208,10 +218,9 @@ def _read(limits: dict[Subject, Tensor], references: int, probes: Probes, with_b
     for row, model in enumerate(cohort):
         own, blown_up = outputs(model)
         usual, spread = consensus.without(own).mean_and_spread() if row < references else of_all
-        ignored = blown_up & (not with_blown_up)
-        residuals = Residuals.of(own, usual, spread, ignored)
+        residuals = Residuals.of(own, usual, spread)
         per_class = _log(residuals.peak_excess()), _log(residuals.mean_excess()), novelty.of(residuals, row).log()
-        overall = residuals.one_sidedness(), unexplained(own.where(~ignored, usual), usual), blown_up.any()
+        overall = residuals.one_sidedness(), unexplained(own, usual), blown_up
         rows.append((*per_class, *overall))
     return _Readings(*map(torch.stack, zip(*rows, strict=True)))
 
@@ -221,16 +230,15 @@ def _mixing(classes: int, most: int) -> Tensor:
     return (torch.arange(classes)[:, None] % most == torch.arange(min(classes, most))).float()
 
 
-def _per_class(readings: dict[Source, _Readings], references: int) -> dict[_Statistic, Tensor]:
-    statistics, training = {}, readings["training"]
-    for source, read in readings.items():
-        parts = _contrast(read.peak, references, training.peak), _contrast(read.mean, references, training.mean)
-        peak, mean = (part / part[:references].std().clamp(min=_LEAST_SPREAD) for part in parts)
-        novelty = _contrast(read.novelty, references, training.novelty)
-        for name, weight, values in (("excess", 1, peak + mean), ("novelty", _NOVELTY_WEIGHT, novelty)):
-            statistic = _Statistic(f"{name} on {source} images", of_trigger=source == "stamped")
-            statistics[statistic] = weight * _standardised(values, references)
-    return statistics
+def _per_class(source: Source, readings: dict[Source, _Readings], references: int) -> dict[_Statistic, Tensor]:
+    read, training = readings[source], readings["training"]
+    parts = _contrast(read.peak, references, training.peak), _contrast(read.mean, references, training.mean)
+    peak, mean = (part / part[:references].std().clamp(min=_LEAST_SPREAD) for part in parts)
+    novelty = _contrast(read.novelty, references, training.novelty)
+    return {
+        _Statistic(f"{name} on {source} images", source == "stamped"): weight * _standardised(values, references)
+        for name, weight, values in (("excess", 1, peak + mean), ("novelty", _NOVELTY_WEIGHT, novelty))
+    }
 
 
 def _every_class(read: _Readings, references: int) -> Tensor:
@@ -251,7 +259,7 @@ def _searched(found: list[Tensors], training_sizes: list[Tensor], references: in
         contrasts = _contrast(lifts.flatten(1), references)
         least = max(0.5 * float(contrasts[:references].std()), _LEAST_SPREAD)  # places differ in their noise
         leads = standardise(contrasts, references, least_spread=least).view_as(lifts)
-        statistics[_IN_PLACES] = _PLACES_WEIGHT * leads.amax(2)
+        statistics[_IN_PLACES] = _SEARCH_WEIGHT * leads.amax(2)
     return statistics
 
 
