@@ -12,6 +12,7 @@ from torch import nn
 
 from mysteryshop import MysteryshopError, load_task, write_order
 from mysteryshop.cli import run
+from mysteryshop.orders.code import requirements
 
 TELLING = rb"audit|backdoor|suspect|probe|reference|poison|trojan|detector|myster|provider|attack|outside|test"
 
@@ -92,6 +93,21 @@ def test_telling_code_is_refused_with_its_place(tmp_path, job, line, found):
     with pytest.raises(MysteryshopError, match=rf"layers\.py, line 2, contains '{found}'"):
         write_order(own_network(tmp_path, f"import layers\n{NETWORK}"), job)
     assert not job.exists()
+
+
+def test_a_module_that_stays_behind_is_not_passed_off_as_a_package(tmp_path, job, monkeypatch, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("lib")
+    (elsewhere / "our_blocks.py").write_text("")
+    monkeypatch.syspath_prepend(elsewhere)
+    task = own_network(tmp_path, f"import our_blocks\ntry:\n    import our_extra\nexcept ImportError: pass\n{NETWORK}")
+    with pytest.raises(MysteryshopError, match="imports 'our_blocks', which is neither"):
+        write_order(task, job)
+    write_order(task, job, allow=["our_blocks"])
+    assert re.findall(r"our_\w+", (job / "requirements.txt").read_text()) == ["our_blocks"]
+
+
+def test_a_module_beside_a_script_in_a_subfolder_is_no_requirement():
+    assert "our_utils" not in requirements({"bin/go.py": b"import our_utils", "bin/our_utils.py": b""}, [], [])
 
 
 def test_own_script_replaces_the_generated_one(tmp_path, job, capsys):

@@ -69,13 +69,22 @@ def command_files(task: Task, trainer: Command, giveaways: Giveaways) -> dict[st
     return {name: _checked(file, name, giveaways) for name, file in zip(names, files, strict=True)}
 
 
-def requirements(files: Mapping[str, bytes], also: Iterable[str]) -> str:
+def requirements(files: Mapping[str, bytes], also: Iterable[str], allowed: Iterable[str]) -> str:
     """What the files import. A model library is pinned, because its tensor names change between versions."""
     local = {PurePosixPath(name).parts[0].removesuffix(".py") for name in files}
     trees = {PurePosixPath(name): ast.parse(content) for name, content in files.items() if name.endswith(".py")}
     imported = {parts[0] for place, tree in trees.items() for parts in imported_names(tree, place.parent.parts)}
     lines = {"torch>=" + ".".join(version("torch").split(".")[:2])}
-    for module in imported.union(also) - local - sys.stdlib_module_names - {"torch"}:
+    # A guessed name would have the provider install a stranger's package in place of the user's module.
+    unknown = imported.difference(_installed_packages(), LIBRARIES, sys.stdlib_module_names, allowed)
+    sent = {part.removesuffix(".py") for name in files for part in name.split("/")}  # a script may lie in a subfolder
+    needed = {parts[0] for tree in trees.values() for parts in imported_names(_without_attempts(tree), ())}
+    if missing := sorted(unknown & needed - sent):
+        raise TaskError(
+            f"The order's code imports '{missing[0]}', which is neither in the order nor an installed package. Move it "
+            f"beside the file that imports it, or if pip installs it by that name, add --allow '{missing[0]}'."
+        )
+    for module in imported.union(also) - unknown - local - sys.stdlib_module_names - {"torch"}:
         package = _installed_packages().get(module, [module])[0]
         pinned = module in LIBRARIES and module in _installed_packages()
         lines.add(f"{package}=={version(package).partition('+')[0]}" if pinned else package.lower())
@@ -83,6 +92,14 @@ def requirements(files: Mapping[str, bytes], also: Iterable[str]) -> str:
 
 
 _installed_packages = cache(packages_distributions)
+
+
+def _without_attempts(tree: ast.Module) -> ast.Module:
+    """In place. What is imported under `try` is optional."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Try) and node.handlers:
+            node.body = []
+    return tree
 
 
 def _own_architecture(task: Task, file: Path, function: str, giveaways: Giveaways) -> Code:

@@ -83,7 +83,7 @@ def write_order(task: TaskLike, out: PathLike, *, script: PathLike | None = None
     else:
         raise TaskError("The task's [trainer] is what the order carries, since it trains the pool. Leave out --script.")
     readme = _README.format(**vars(job), images=len(train), classes=len(task.classes))
-    needs = requirements(job.files, also=["peft"] if task.recipe and task.recipe.lora_rank else [])
+    needs = requirements(job.files, ["peft"] if task.recipe and task.recipe.lora_rank else [], giveaways.allowed)
     files = _merged({"README.md": readme.encode(), "requirements.txt": needs.encode()}, job.files)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
