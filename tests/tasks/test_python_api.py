@@ -42,6 +42,17 @@ def test_a_module_scores_as_its_file_does_and_is_left_alone(task, pool, honest, 
     torch.testing.assert_close(dict(module.state_dict()), honest[0], rtol=0, atol=0)
 
 
+def test_a_network_that_draws_random_numbers_in_eval_mode_has_not_changed(tmp_path):
+    class AlwaysDropout(nn.Module):
+        def forward(self, images):
+            return nn.functional.dropout(images, 0.3)
+
+    plain = linear_task(3, 20)
+    task = replace(plain, architecture=lambda: nn.Sequential(AlwaysDropout(), plain.architecture()))
+    pool = build_pool(task, tmp_path / "pool", clean=2, backdoored=0, seed=0, workers=1)
+    assert len(open_pool(pool.path, replace(task)).references) == 2
+
+
 def test_what_is_not_a_model_is_refused_by_its_type(pool, honest):
     for given, message in ((honest[0], "not a dict"), ([None], "not a NoneType"), ([], "No model")):
         with pytest.raises(ModelError, match=message):

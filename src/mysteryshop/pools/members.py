@@ -49,10 +49,8 @@ def accuracy_measurement(task: Task) -> Measurement:
 
 def first_outputs(weights: Mapping[str, Tensor], task: Task) -> list[float]:
     """A few logits, by which a later change in what the architecture computes shows."""
-    model = task.with_weights(weights)
-    with full_precision(model.device), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # a network may draw random numbers even in eval mode
-        return model.predict([task.data.test.floats(slice(2))])[:, :_OUTPUTS_RECORDED].flatten().tolist()
+    with full_precision(torch.device("cpu")):
+        return task.first_logits(weights)[:, :_OUTPUTS_RECORDED].flatten().tolist()
 
 
 def weights_path(folder: Path, member: Member) -> Path:

@@ -120,7 +120,7 @@ class Task:
             architecture = architecture_digest(name, self.folder)
         else:
             # A function's source may be out of reach, so its network stands for it: the layers and what they compute.
-            outputs = self.with_weights(self.template.state_dict()).predict([self.data.test.floats(slice(2))])
+            outputs = self.first_logits(self.template.state_dict())
             architecture = digest_of(repr(self.template), [f"{value:.2g}" for value in outputs.std(1).tolist()])
         train = self.data.train.digest if self.data.train else None
         return {
@@ -179,6 +179,13 @@ class Task:
     def with_weights(self, tensors: Mapping[str, Tensor], *, frozen: bool = True) -> Classifier:
         model = Classifier(self.network_with(tensors), self.wiring, self.mean, self.std)
         return model.freeze() if frozen else model
+
+    def first_logits(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """On two test images, and the same at every call."""
+        model = self.with_weights(tensors)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # a network may draw random numbers even in eval mode
+            return model.predict([self.data.test.floats(slice(2))])
 
     def network_with(self, tensors: Mapping[str, Tensor]) -> nn.Module:
         """Built anew, since not every network can be copied."""
