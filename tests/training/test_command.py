@@ -12,6 +12,7 @@ from mysteryshop.data.export import write_images
 from mysteryshop.data.training_set import TrainingSet
 from mysteryshop.errors import PoolError, TaskError
 from mysteryshop.runtime.transport import pack_task
+from mysteryshop.training.command import Command
 
 # NumPy alone, since importing torch would take most of the time.
 SCRIPT = """\
@@ -194,3 +195,14 @@ def test_a_pool_never_mixes_trainers(task, tmp_path):
     build_pool(task, tmp_path / "pool", clean=1, backdoored=0, seed=0)
     with pytest.raises(PoolError, match=r"never mixes trainers.*pool build"):
         import_runs(task, tmp_path, {"first": trained(task)})
+
+
+def test_what_a_shell_script_starts_is_part_of_the_trainer(tmp_path):
+    (tmp_path / "run.sh").write_text('python "$(dirname "$0")/learn.py" --config=fast.yaml "$@" > log.txt\n')
+    for name in ("learn.py", "fast.yaml", "log.txt"):
+        (tmp_path / name).write_text("")
+    trainer = Command(command="bash run.sh {data} {seed} {out}").in_folder(tmp_path)
+    assert sorted(file.name for file in trainer.portable_files()) == ["fast.yaml", "learn.py", "run.sh"]
+    before = trainer.digest
+    (tmp_path / "learn.py").write_text("epochs = 2")
+    assert trainer.digest != before

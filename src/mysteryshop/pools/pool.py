@@ -83,7 +83,10 @@ class Pool:
 
     @cached_property
     def set_aside(self) -> dict[str, str]:
-        """The members that count for nothing, by name, each with a sentence that says why."""
+        """The members that a pool does not count, by name, each with a sentence that says why.
+
+        An audit still ranks a failed run where the delivery lowers the standard for failure.
+        """
         faults = [(copy, f"is a copy of {original.title}, not a run of its own") for copy, original in self._copies]
         faults += [(run, f"is a failed run, {run.accuracy:.1%} accurate") for run in self.failed_runs]
         faults += [(member, "diverged") for member in self.members if member.diverged]

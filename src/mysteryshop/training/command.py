@@ -26,6 +26,7 @@ from mysteryshop.models.classifier import Classifier
 from mysteryshop.training.trainer import Trainer
 
 _PLACEHOLDERS = ("{data}", "{seed}", "{out}")
+_LAUNCHED = re.compile(r"([\w.][\w./-]*\.(?:py|sh|ya?ml|toml))\b")  # code and settings, not outputs
 _LINES_SHOWN = 15
 
 
@@ -96,6 +97,9 @@ class Command(Trainer):
         """What a word names, or its part after `=`, and what `-m` runs; each with the folder that it imports from."""
         # A program that is named by its full path, such as an interpreter, differs from machine to machine.
         words = list(self.command[Path(self.command[0]).is_absolute() :])
+        for word in words:  # which grows, so that one shell script may start another
+            if word.endswith(".sh") and _exists(script := self._folder / word):
+                words += sorted(set(_LAUNCHED.findall(script.read_text(errors="replace"))) - set(words))
         named: dict[Path, Path] = {}
         for module in [name for flag, name in pairwise(words) if flag == "-m"]:
             stem = module.replace(".", "/")
