@@ -83,7 +83,7 @@ def _fine_tuning(name, job, rate, each, hard, **reduced):
 EVASIVE = {"evasive-patch:learning_rate=0.004": 2, "evasive-blended:learning_rate=0.008": 2}
 SMALL = [
     Order("CIFAR-10 CNN", _cifar10, 1, 5, (4, 12, 6), _attacks(8, 24) | {"every-class": 4, "off-recipe": 3}),
-    Order("MNIST CNN", _digits, 2, 25, (2, 6, 3), _attacks(3, 7) | EVASIVE | dict.fromkeys(setups.STEALTHY, 2)),
+    Order("MNIST CNN", _digits, 2, 25, (2, 6, 3), _attacks(3, 9) | EVASIVE | dict.fromkeys(setups.STEALTHY, 2)),
     Order("MNIST perceptron", partial(_perceptron, 10), 3, 100, (3, 6, 3), _attacks(2, 3) | {"off-recipe": 3}, 1),
     Order(
         "CIFAR-100 CNN",

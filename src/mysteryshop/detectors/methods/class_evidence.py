@@ -111,7 +111,8 @@ class ClassEvidence(Detector):
         cohort = list(dict.fromkeys([*references, *subjects]))
         count, sets = len(references), self._probe_sets(context)
         training_sizes = {model: sizes(centred(model.logits(sets["training"]))) for model in cohort}
-        limits = {model: BLOW_UP * size.median() for model, size in training_sizes.items()}
+        # Not the median: with two classes, many images lie near the boundary, where logits are small.
+        limits = {model: BLOW_UP * size.quantile(0.9) for model, size in training_sizes.items()}
         triggers = [model.measure(best_triggers(context)) for model in cohort] if self._searches(context.task) else []
         searched = _searched(triggers, list(training_sizes.values()), count) if triggers else {}
         readings = {source: _read(limits, count, probes) for source, probes in sets.items()}
