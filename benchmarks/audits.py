@@ -110,9 +110,9 @@ def _attack_rows(bench, chosen, kinds):
 def honest(bench):
     """Honest deliveries that follow the recipe.
 
-    The default audit, with 19 references and α = 0.05. Every delivery is a run of its own, and none was seen when the
-    detector and its bar were set. The CNNs have three or four layers; CIFAR is at 16 px. Each pool of two or three
-    classes draws its own classes, from MNIST for the perceptrons and CIFAR-10 for the CNNs.
+    The default audit, with 19 references and α = 0.05. Every delivery is a run of its own, and the bar was set on
+    other pools. The CNNs have three or four layers; CIFAR is at 16 px. Each pool of two or three classes draws its own
+    classes, from MNIST for the perceptrons and CIFAR-10 for the CNNs.
     """
     return _honest_rows(bench, orders.SMALL + orders.FEW_CLASSES)
 
@@ -176,7 +176,7 @@ def _fine_tuning_rows(bench, chosen):
             name: _working(bench, judged, sum(kinds.values(), ()))
             for name, kinds in (("Plain", PLAIN), ("Harder", HARD))
         }
-        for name, runs in groups.items():
+        for name, runs in ((name, runs) for name, runs in groups.items() if runs):
             flagged = _caught(runs) if name in ("Plain", "Harder") else _share(runs, "flagged")
             yield row | {"Delivery": name, "Flagged": flagged, "Passed": _share(runs, "no-evidence")}
             row = {}

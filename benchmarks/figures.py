@@ -29,12 +29,12 @@ INTRODUCTION = """\
 <!-- Rendered from benchmarks/results by `make figures`. -->
 # Figures
 
-**Our runs are reduced:** small networks, on at most 20,000 training images of 32 px or less. They do not compare with
-published results. ASR is the attack success rate. Brackets are 95% intervals: exact for counts, Newcombe's for AUROC
-and Student's for IoU. They ignore that models share pools and parents.
+**Our runs are reduced:** small networks, on at most 20,000 training images. They do not compare with published
+results. ASR is the attack success rate. Brackets are 95% intervals: exact for counts, Newcombe's for AUROC and
+Student's for IoU. They ignore that models share pools and parents.
 
-Tables marked 0.2.0 have not been measured again. Their detectors' scores are unchanged, but 0.2.0 set no failed or
-odd references aside, and its standard patch and blend attacks poisoned after augmentation. Today's poison before it.
+Tables marked 0.2.0 have not been measured again. They show version 1 of `class-evidence`, and patch and blend attacks
+that poisoned after augmentation, not before it. The other detectors' scores are unchanged.
 
 To measure a table, run the command under it; `--help` lists its data.{hardware}
 
@@ -48,7 +48,8 @@ def cell(held):
             return ""
         case {"count": count, "of": total}:
             low, high = rate_interval(count, total)
-            return f"{count}/{total} ({100 * low:.0f}–{high:.0%})"
+            digits = int(total > 200)
+            return f"{count}/{total} ({100 * low:.{digits}f}–{high:.{digits}%})"
         case {"value": value, "interval": [low, high]}:
             return f"{cell(value)} ({cell(low)}–{cell(high)})"
         case {"percent": percent}:
