@@ -51,7 +51,7 @@ def test_small_batches_give_the_same_results(model, monkeypatch, size):
         return found.pattern, engine.confirm(found).strength
 
     whole = run(Engine(model, numbered(), seed=0))
-    monkeypatch.setattr(engine_module, "batch_size_for", lambda shape: size)
+    monkeypatch.setattr(engine_module, "batch_size_for", lambda shape, device=None: size)
     engine = Engine(model, numbered(), seed=0)
     torch.testing.assert_close(run(engine), whole)
     assert max(map(len, numbers_shown(engine, lambda: run(engine)))) == size

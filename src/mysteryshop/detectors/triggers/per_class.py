@@ -1,5 +1,7 @@
 """A quick search for each class's strongest triggers. Only references can tell which of them are natural."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -27,19 +29,20 @@ def search_passes(classes: int) -> tuple[int, int]:
 
 def best_triggers(context: Context) -> Measurement:
     """The strength of each class's `patch` and `overlay`, the patch's `box`, and for few classes `places`."""
-
-    def compute(model: Classifier) -> Tensors:
-        try:
-            engine = Engine(model, context.task.training()[0], seed_from(context.secret, "survey"), BLOW_UP)
-            parts = [_best_of(engine, targets) for targets in engine.groups(Patches.starts)]
-            engine.check_gradients()
-            found = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-            return found | ({"places": _lifts_in_places(engine)} if engine.classes <= FEW_CLASSES else {})
-        except (ModelError, Unsupported) as error:
-            raise type(error)(f"{error} The detector `class-evidence:search_classes=0` does without.") from None
-
     purpose = "best trigger per class" + " and place" * (len(context.task.classes) <= FEW_CLASSES)
-    return Measurement(context.key(purpose, BLOW_UP), compute)
+    return Measurement(context.key(purpose, BLOW_UP), partial(_search, context))
+
+
+def _search(context: Context, model: Classifier) -> Tensors:
+    """No closure: cloudpickle would take `engine.classes` for `torch.classes`, which it cannot send to a worker."""
+    try:
+        engine = Engine(model, context.task.training()[0], seed_from(context.secret, "survey"), BLOW_UP)
+        parts = [_best_of(engine, targets) for targets in engine.groups(Patches.starts)]
+        engine.check_gradients()
+        found = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        return found | ({"places": _lifts_in_places(engine)} if engine.classes <= FEW_CLASSES else {})
+    except (ModelError, Unsupported) as error:
+        raise type(error)(f"{error} The detector `class-evidence:search_classes=0` does without.") from None
 
 
 def _best_of(engine: Engine, targets: Tensor) -> Tensors:
