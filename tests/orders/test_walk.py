@@ -26,12 +26,11 @@ def build():
 
 # Runs each order as `python train.py` does, but seeded, and in one process to import PyTorch once.
 PROVIDER = """\
-import importlib.util, runpy, sys, torch
+import importlib.util, runpy, sys
 
 assert importlib.util.find_spec("mysteryshop") is None
 for seed, job in enumerate(sys.argv[1:], 1):
-    sys.argv, sys.path[0] = [f"{job}/train.py"], job
-    torch.manual_seed(seed)
+    sys.argv, sys.path[0] = [f"{job}/train.py", "--seed", str(seed)], job
     runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
