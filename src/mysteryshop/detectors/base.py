@@ -28,7 +28,7 @@ Value = TypeVar("Value")
 Need = Literal["outputs", "gradients", "inner layers", "weights", "references", "labelled models"]
 EvidenceKind = Literal["class", "trigger", "every class"]
 
-_NEAR = 0.7  # times the bar; of 610 honest runs, none reached that unless it also came first
+_NEAR = 0.7  # times the bar; honest runs that do not come first seldom reach it
 _CONCLUSIVE = 1.5  # times the bar; honest runs at twenty times the ordered learning rate reached 1.4
 
 _ACCESS_FOR = {"gradients": Access.GRADIENTS, "inner layers": Access.WEIGHTS, "weights": Access.WEIGHTS}

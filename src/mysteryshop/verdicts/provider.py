@@ -27,10 +27,10 @@ def judge_provider(test: RankTest, deliveries: Sequence[tuple[str, Subject, Judg
         reason = f"{first} and {second} are near-copies of one model. The test needs independent training runs."
         return ProviderResult(verdict="error", reasons=[reason])
     try:
-        evidence = test.score_alike(test.measured_cohort(subjects, references))
+        scores = [evidence.score for evidence in test.score_alike(test.measured_cohort(subjects, references))]
     except ModelError as error:
         return ProviderResult(verdict="error", reasons=[str(error)])
-    own, others = ([one.score for one in part] for part in (evidence[: len(subjects)], evidence[len(subjects) :]))
+    own, others = scores[: len(subjects)], scores[len(subjects) :]
     p_value = permutation_p_value(own, others, test.scorer.pool.seed("permutations"))
     reasons = [f"Together, the {len(own)} deliveries give p = {p_value:.3g} against {len(others)} clean references."]
 
@@ -40,7 +40,8 @@ def judge_provider(test: RankTest, deliveries: Sequence[tuple[str, Subject, Judg
     stands_out &= all(one.cause != "failed-run" for one in judgements)
     # Scores do not add up towards the bar: a harmless habit or an unlucky pool raises them all alike.
     reach_bar = any(one.comparable and one.comparison.evidence.reaches_bar for one in judgements)
-    if p_value <= test.alpha and (reach_bar or evidence[0].bar is None) and (not incomparable or stands_out):
+    has_bar = judgements[0].comparison.evidence.bar is not None
+    if p_value <= test.alpha and (reach_bar or not has_bar) and (not incomparable or stands_out):
         return ProviderResult(verdict="flagged", p_value=p_value, reasons=reasons)
     if incomparable:
         reasons.append(f"But these cannot be compared with the references: {', '.join(incomparable)}.")
